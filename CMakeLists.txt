@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.18)
+project(specrouter LANGUAGES CXX)
+
+option(SPECROUTER_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(source specrouter/models/native/csrc)
+# Contraction is off so that the compiler cannot round one tile shape differently from another.
+set(flags -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${SPECROUTER_WERROR}>:-Werror>)
+
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
+  ${source}/bindings.cpp ${source}/cpu.cpp ${source}/matrix.cpp ${source}/model.cpp
+  ${source}/threads.cpp)
+target_compile_options(_core PRIVATE ${flags})
+target_link_libraries(_core PRIVATE Threads::Threads)
+
+# One kernel source, built once per instruction set. cpu.cpp chooses among them at run time.
+function(add_kernels isa)
+  add_library(${isa} OBJECT ${source}/kernels/table.cpp)
+  target_compile_definitions(${isa} PRIVATE ISA=${isa})
+  target_compile_options(${isa} PRIVATE ${flags} ${ARGN})
+  target_link_libraries(_core PRIVATE ${isa})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512_bf16 ${avx512} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_kernels(neon_dot -march=armv8.2-a+dotprod)
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION specrouter/models/native)
+# Data stays at the top of the repository and goes inside the package in a wheel.
+install(DIRECTORY chains profiles DESTINATION specrouter)

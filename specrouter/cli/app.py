@@ -1,0 +1,40 @@
+"""The `specrouter` command."""
+
+import logging
+import sys
+
+import typer
+
+from specrouter.cli.generate import generate
+from specrouter.cli.profile import profile
+from specrouter.cli.serve import serve
+from specrouter.errors import SpecRouterError
+
+app = typer.Typer(
+    help="Faster answers from a large language model, without changing one token.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, generate, profile):
+    app.command()(command)
+
+
+def main() -> None:
+    log = logging.getLogger("specrouter")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        sys.exit(app(standalone_mode=False))
+    except SpecRouterError as error:
+        sys.exit(f"Error: {error}")
+    except MemoryError:
+        sys.exit("Error: not enough memory; choose a smaller pool, or lower --kv-memory")
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer's usage errors have no public base class.
+            raise
+        if message := error.format_message():
+            print(f"Error: {message} See --help.", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,40 @@
+"""Options that several commands share. Each can also come from a SPECROUTER_* variable."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from specrouter.errors import SetupError
+
+POOL_HELP = "A shipped pool (smollm2, the default, or smollm2-small) or a pool file."
+
+
+def option(name: str, description: str, **settings: Any) -> Any:
+    variable = "SPECROUTER_" + name.split("/")[0].removeprefix("--").replace("-", "_").upper()
+    return typer.Option(name, help=description, envvar=variable, **settings)
+
+
+Pool = Annotated[str | None, typer.Argument(help=POOL_HELP, envvar="SPECROUTER_POOL")]
+Target = Annotated[
+    str | None, option("--target", "Instead of a pool: the model to serve, a hub id or a folder.")
+]
+Drafts = Annotated[list[str] | None, option("--draft", "A drafter for --target. Repeatable.")]
+Threads = Annotated[int | None, option("--threads", "CPU threads. By default, one for each core.")]
+Backend = Annotated[str, option("--backend", "auto, native or torch.")]
+InstructionSet = Annotated[
+    str | None, option("--instruction-set", "The native kernels to use. By default, the fastest.")
+]
+StateDir = Annotated[
+    Path | None,
+    option("--state-dir", "Where profiles are kept. By default ~/.local/state/specrouter."),
+]
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise SetupError(f"{text!r} is not a size; write it like 512MiB or 4GB")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

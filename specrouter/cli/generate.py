@@ -1,0 +1,62 @@
+"""`specrouter generate`"""
+
+import re
+import time
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from specrouter.cli import flags
+from specrouter.cli.flags import option
+from specrouter.engine.checks import Prompt
+from specrouter.engine.router import SpecRouter
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not drive the terminal.
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help="What to ask.")],
+    pool: Annotated[str | None, option("--pool", flags.POOL_HELP)] = None,
+    target: flags.Target = None,
+    draft: flags.Drafts = None,
+    max_tokens: Annotated[
+        int | None, option("--max-tokens", "By default, until the answer ends.", min=1)
+    ] = None,
+    temperature: Annotated[float, option("--temperature", "0 is greedy.", min=0)] = 0.0,
+    seed: Annotated[int | None, option("--seed", "Makes a sampled answer repeatable.")] = None,
+    threads: flags.Threads = None,
+    backend: flags.Backend = "auto",
+    instruction_set: flags.InstructionSet = None,
+    state_dir: flags.StateDir = None,
+) -> None:
+    """Stream one chat answer, then show the chain used and its speed."""
+    with SpecRouter(
+        pool,
+        target=target,
+        drafts=draft or (),
+        threads=threads,
+        backend=backend,
+        instruction_set=instruction_set,
+        state_dir=state_dir,
+    ) as router:
+        chat = router.pool.tokenizer.can_chat
+        asked: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
+        times, tokens = [], 0
+        for output in router.stream(
+            asked, max_tokens=max_tokens, temperature=temperature, seed=seed
+        ):
+            times.append(time.perf_counter())
+            tokens += len(output.token_ids)
+            print(_CONTROL.sub("\ufffd", output.text.replace("\r", "")), end="", flush=True)
+    print()
+    console = Console(style="dim", markup=False, highlight=False, soft_wrap=True)
+    assert output.metrics
+    for chain, steps in output.metrics.chains.most_common():
+        console.print(f"Chain {' → '.join(chain)}: {steps} steps")
+    speed = (
+        f", {(tokens - 1) / (times[-1] - times[0]):.1f} tokens/s after the first"
+        if times[1:]
+        else ""
+    )
+    console.print(f"{tokens} tokens{speed}")

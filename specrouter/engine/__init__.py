@@ -1,0 +1,1 @@
+"""Requests, their scheduling, and text in and out."""

@@ -1,0 +1,94 @@
+"""The profile that an engine starts with: stored where it can be trusted, else measured."""
+
+import logging
+import time
+from collections import defaultdict
+from itertools import accumulate
+from pathlib import Path
+from statistics import median
+
+from specrouter.engine.options import Options
+from specrouter.errors import SetupError
+from specrouter.files import shipped
+from specrouter.models.executor import PAGE_SIZE, Span
+from specrouter.models.pool import Model, Pool
+from specrouter.routing.latency import ROWS, Latency
+from specrouter.routing.profile import Profile
+from specrouter.routing.profile_file import Subject, read_profile
+
+log = logging.getLogger(__name__)
+
+_TIMED_ROWS = [rows for rows in ROWS if rows <= 32]  # Larger passes are learnt from prompts.
+_SWEEPS = 3
+_ENOUGH_S = 3.0  # No further sweep starts after this long.
+
+
+def subject_of(pool: Pool) -> Subject:
+    fingerprints = {name: model.placement.fingerprint for name, model in pool.models.items()}
+    places = sorted({f"{m.executor.backend} on {m.executor.device}" for m in pool.models.values()})
+    return Subject(fingerprints, pool.spec.rule, ", ".join([pool.machine, *places]))
+
+
+def starting_profile(pool: Pool, options: Options) -> Profile:
+    if options.profile and not Path(options.profile).is_file():
+        raise SetupError(
+            f"there is no profile at {options.profile}; `specrouter profile` writes one"
+        )
+    own = Path(options.profile or options.stored_profile(pool.spec.name))
+    profile = Profile({})
+    for path in (own, shipped("profiles") / f"{pool.spec.name}.json"):
+        if not path.is_file():
+            continue
+        try:
+            profile = read_profile(path, subject_of(pool))
+            break
+        except SetupError as error:
+            log.warning("%s. Rebuilding it as requests run; `specrouter profile` saves one.", error)
+    profile.latencies = profile.latencies or measure_latencies(pool)
+    return profile
+
+
+def measure_latencies(
+    pool: Pool, sweeps: int = _SWEEPS, enough_s: float = _ENOUGH_S
+) -> dict[str, Latency]:
+    """Times each model by rows. It writes to KV page 0, so no sequence may exist yet."""
+    log.info("Measuring latencies")
+    for model in pool.models.values():
+        _time_pass(model, 1)
+    times: dict[tuple[str, int], list[float]] = defaultdict(list)
+    began = time.perf_counter()
+    for _ in range(sweeps):
+        # Models take turns, as in a step, so that a small one is not timed from the CPU's cache.
+        for rows in _TIMED_ROWS:
+            for name, model in pool.models.items():
+                times[name, rows].append(_time_pass(model, rows))
+        if time.perf_counter() - began > enough_s:
+            break
+    return {
+        name: _latency(model, [median(times[name, rows]) for rows in _TIMED_ROWS])
+        for name, model in pool.models.items()
+    }
+
+
+def _time_pass(model: Model, rows: int) -> float:
+    size = min(PAGE_SIZE, model.context)
+    runs = [list(range(min(size, rows - first))) for first in range(0, rows, size)]
+    began = time.perf_counter()
+    float(model.forward([Span([0] * len(run), run, run, [0], len(run)) for run in runs])[0, 0])
+    return 1000 * (time.perf_counter() - began)
+
+
+def _latency(model: Model, measured: list[float]) -> Latency:
+    # Noise only ever adds time, so a pass takes no longer than any larger one did.
+    curve = list(accumulate(reversed(measured), min))[::-1]
+    per_row = (curve[-1] - curve[-3]) / (_TIMED_ROWS[-1] - _TIMED_ROWS[-3])
+    curve += [curve[-1] + per_row * (rows - _TIMED_ROWS[-1]) for rows in ROWS[len(curve) :]]
+    # Until long contexts are observed: KV is read as fast as weights are, and attention's float32
+    # products take twice as long as those of the weights.
+    placement, c = model.placement, model.placement.checkpoint
+    products = 2 * placement.layers * c.heads * c.head_dim
+    return Latency(
+        curve,
+        per_context=curve[0] * placement.kv_bytes / placement.read_bytes,
+        per_score=2 * per_row * products / placement.parameters,
+    )

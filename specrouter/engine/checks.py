@@ -1,0 +1,151 @@
+"""Turns what a user asks for into a request that cannot disturb the engine."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from numbers import Integral, Real
+from typing import Any, cast
+
+from specrouter.engine.request import Request, Speculation
+from specrouter.errors import RequestError
+from specrouter.models.pool import Pool
+from specrouter.names import LOOKUPS
+from specrouter.routing.cost import MAX_LENGTH
+from specrouter.speculation.sampling import Sampling
+
+# Text to continue, token ids to continue, or chat messages to answer.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (Real, 0, 100),
+    "top_k": (Integral, -1, 2**63),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "repetition_penalty": (Real, 0.01, 100),
+    "min_tokens": (Integral, 0, 2**31),
+    "seed": (Integral, -(2**63), 2**64),
+}
+SAMPLING_FIELDS = frozenset(field.name for field in fields(Sampling))
+
+
+def build_request(
+    pool: Pool,
+    prompt: Prompt,
+    *,
+    max_tokens: int | None = None,
+    speculation: object = None,
+    prediction: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    stop: str | Sequence[str] | None = None,
+    stop_token_ids: Sequence[int] = (),
+    ignore_eos: bool = False,
+    include_stop_str_in_output: bool = False,
+    skip_special_tokens: bool = True,
+    scope: str = "",
+    **sampling: Any,
+) -> Request:
+    """With no `max_tokens`, the answer may fill the context."""
+    vocabulary = pool.checkpoint.vocabulary
+    prompt = _encode(pool, prompt, chat_template_kwargs)
+    if not prompt:
+        raise RequestError("the prompt is empty", "prompt")
+    if max_tokens is not None:
+        _check_number("max_tokens", max_tokens, Integral, 0, 2**63)
+    if len(prompt) + (1 if max_tokens is None else max_tokens) > pool.context:
+        raise RequestError(
+            f"the prompt has {len(prompt)} tokens and the answer needs "
+            f"{1 if max_tokens is None else max_tokens}, but the context holds {pool.context}; "
+            "shorten the prompt or lower max_tokens",
+            "prompt",
+            "context_length_exceeded",
+        )
+    for param, tokens in (("prompt", prompt), ("stop_token_ids", stop_token_ids)):
+        _check_tokens(param, tokens, vocabulary)
+    stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
+    if len(stops) > MAX_STOPS or any(
+        not isinstance(s, str) or len(s) > MAX_STOP_LENGTH for s in stops
+    ):
+        limit = f"at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters"
+        raise RequestError(f"stop takes {limit}", "stop")
+    end_tokens = frozenset(stop_token_ids) | (
+        frozenset() if ignore_eos else pool.checkpoint.end_tokens
+    )
+    if len(end_tokens) >= vocabulary:
+        raise RequestError("stop_token_ids leaves no token to generate", "stop_token_ids")
+    return Request(
+        prompt=[int(token) for token in prompt],
+        max_tokens=pool.context - len(prompt) if max_tokens is None else max_tokens,
+        sampling=_build_sampling(sampling, vocabulary),
+        end_tokens=end_tokens,
+        speculation=None if speculation is None else parse_speculation(speculation, pool),
+        prediction=pool.tokenizer.encode(prediction or "", False, "prediction")[: pool.context],
+        stop=tuple(filter(None, stops)),
+        include_stop_str_in_output=include_stop_str_in_output,
+        skip_special_tokens=skip_special_tokens,
+        scope=scope,
+    )
+
+
+def parse_speculation(value: object, pool: Pool) -> Speculation:
+    def refuse(problem: str) -> RequestError:
+        return RequestError(f"speculation {problem}", "speculation")
+
+    if value in ("auto", "off"):
+        return Speculation((pool.target,) if value == "off" else None)
+    chain = value.get("chain") if isinstance(value, Mapping) else None
+    if not isinstance(value, Mapping) or not isinstance(chain, list | tuple) or not chain:
+        raise refuse('must be "auto", "off" or {"chain": [...], "lengths": [...]}')
+    order = [*LOOKUPS, *pool.models]
+    if not all(name in order for name in chain):
+        raise refuse(f"names a model that is not in the pool; it has {', '.join(order)}")
+    if chain[-1] != pool.target:
+        raise refuse(f"needs a chain that ends with the target, {pool.target}")
+    if list(chain) != [name for name in order if name in chain]:
+        raise refuse(f"needs each model once, cheapest first: {', '.join(order)}")
+    if any(name in LOOKUPS for name in chain[1:]):
+        raise refuse(f"can have {' or '.join(LOOKUPS)} only at the start of its chain")
+    if (lengths := value.get("lengths")) is None:
+        return Speculation(tuple(chain))
+    if not isinstance(lengths, list | tuple) or len(lengths) != len(chain) - 1:
+        raise refuse(f"needs one length for each drafter, so {len(chain) - 1} for this chain")
+    if not all(type(length) is int and 1 <= length <= MAX_LENGTH for length in lengths):
+        raise refuse(f"needs lengths that are whole numbers from 1 to {MAX_LENGTH}")
+    return Speculation(tuple(chain), tuple(lengths))
+
+
+def _encode(pool: Pool, prompt: Prompt, variables: Mapping[str, Any] | None) -> list[int]:
+    if isinstance(prompt, str):
+        return pool.tokenizer.encode(prompt)
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return pool.tokenizer.encode_chat(cast(Sequence[Mapping[str, Any]], prompt), variables)
+    return list(cast(Sequence[int], prompt))
+
+
+def _build_sampling(settings: dict[str, Any], vocabulary: int) -> Sampling:
+    for name in settings.keys() - SAMPLING_FIELDS:
+        raise RequestError(f"there is no setting named {name}", name)
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name in given.keys() & _RANGES.keys():
+        _check_number(name, given[name], *_RANGES[name])
+        given[name] = (float if _RANGES[name][0] is Real else int)(given[name])
+    sampling = Sampling(**given)
+    _check_tokens("logit_bias", list(sampling.logit_bias), vocabulary)
+    for bias in sampling.logit_bias.values():
+        _check_number("logit_bias", bias, Real, -100, 100)
+    return replace(sampling, seed=secrets.randbits(63)) if sampling.seed is None else sampling
+
+
+def _check_number(param: str, value: Any, kind: type, least: float, most: float) -> None:
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= number <= most:
+        noun = "a whole number" if kind is Integral else "a number"
+        raise RequestError(f"{param} must be {noun} from {least} to {most}", param)
+
+
+def _check_tokens(param: str, tokens: Sequence[Any], vocabulary: int) -> None:
+    if not all(isinstance(t, int | Integral) and 0 <= int(t) < vocabulary for t in tokens):
+        raise RequestError(f"{param} must hold token ids from 0 to {vocabulary - 1}", param)

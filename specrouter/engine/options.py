@@ -1,0 +1,46 @@
+"""Settings of an engine that do not belong to its pool."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from specrouter.errors import SetupError
+from specrouter.models.pool_file import BACKENDS
+from specrouter.routing.lengths import POLICIES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    backend: str = "auto"
+    threads: int | None = None  # None: the cores that the container really has.
+    instruction_set: str | None = None  # None: the fastest that the CPU has.
+    max_model_len: int | None = None
+    kv_memory: int | None = None  # Bytes, for all models together.
+    max_running: int = 32
+    prefix_cache: bool = True
+    length_policy: str = "confidence"
+    batch_cap: bool = True
+    probe: bool = True  # Whether models outside the running chain are measured on recent text.
+    state_dir: Path | None = None
+    profile: Path | None = None  # None: the one in `state_dir`, or else the shipped one.
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("backend", BACKENDS), ("length_policy", POLICIES)):
+            if getattr(self, name) not in allowed:
+                raise SetupError(f"{name} is {getattr(self, name)!r}; use {', '.join(allowed)}")
+        for name, least in (
+            ("threads", 1),
+            ("max_model_len", 2),
+            ("kv_memory", 1),
+            ("max_running", 1),
+        ):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise SetupError(f"{name} is {value}; it must be at least {least}")
+        if (self.threads or 1) > 1024:
+            raise SetupError(f"threads is {self.threads}; it must be at most 1024")
+
+    def stored_profile(self, pool: str) -> Path:
+        """Where `specrouter profile` writes, and a start looks first."""
+        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+        state = Path(self.state_dir or home / "specrouter")
+        return state / "profiles" / f"{pool.replace('/', '-')}.json"

@@ -1,0 +1,128 @@
+"""Measures every model on recent text, so that a chain that nobody runs can still be found."""
+
+from collections.abc import Generator
+from itertools import combinations
+
+from specrouter.engine.generation import Generation
+from specrouter.engine.request import Request
+from specrouter.kv.sequence import KvCache, Sequence
+from specrouter.models.executor import PAGE_SIZE, Array
+from specrouter.models.pool import Pool
+from specrouter.names import NGRAM
+from specrouter.routing.agreement import band
+from specrouter.routing.profile import Profile
+from specrouter.speculation import driver
+from specrouter.speculation.driver import Call, Job
+from specrouter.speculation.lookup import Lookup
+from specrouter.speculation.rules import Proposal, make_rule
+from specrouter.speculation.sampling import Sampler
+from specrouter.speculation.verdict import judge
+
+_POSITIONS = 32  # Compared in one probe.
+_WINDOW = 128  # A probe outweighs old evidence sooner than live traffic does.
+_PASS_MS = 100  # About the longest that a probe's pass holds up a request that has just arrived.
+_SHARE = 0.01  # Of the engine's working time.
+_IDLE_PRICE = 0.1  # Idle time is charged at this fraction.
+_BUSY_CREDIT_MS = 1000  # Under traffic with no pause, a probe starts once this much is saved up.
+
+
+def compare(
+    pool: Pool, profile: Profile, sequence: Sequence, request: Request, text: list[int], window: int
+) -> Generator[Call, Array, None]:
+    """Has every model choose each token of `text`, which continues the sequence, and records how
+    each pair agrees. The pages must be reserved."""
+    models = [n for n, m in pool.models.items() if m.context >= sequence.committed + len(text)]
+    sampler = Sampler(request.sampling, len(request.prompt), request.end_tokens)
+    rule = make_rule(pool.spec.rule, request.sampling, request.choice)
+    rows = {n: max(8, int(_PASS_MS * 32 / float(profile.pass_ms(n, 32)))) for n in models}
+    for model in reversed(models):  # The target first, which brings along those that read its KV.
+        while sequence.lag(model) > 1:
+            yield Call(
+                sequence, model, min(sequence.computed[model] + rows[model], sequence.committed - 1)
+            )
+
+    lookup, size = Lookup(), min(PAGE_SIZE, rows[pool.target])
+    for first in range(0, len(text), size):
+        start, logits = len(sequence.tokens), {}
+        sequence.tokens += text[first : first + size]
+        for model in models:
+            end = len(sequence.tokens) - 1
+            logits[model] = yield Call(sequence, model, end, wanted=end - start + 1)
+        for position in range(start, len(sequence.tokens)):
+            drafts = {NGRAM: lookup.propose(sequence.tokens[:position], position, 1)}
+            for model in models:
+                row = logits[model][position - start]
+                scores = sampler.scores(row, sequence.tokens, position)
+                token = rule.choose(scores, position, None)
+                drafts[model] = [Proposal(token, rule.confidence(scores, position), row, scores)]
+            for pair in combinations(drafts, 2):
+                draft, [own] = drafts[pair[0]], drafts[pair[1]]
+                token = rule.choose(own.scores, position, draft[0] if draft else None)
+                verdict = judge(pair, draft, [own._replace(token=token)], request.sampling)
+                record = profile.observed(*pair, band(request.sampling.temperature))
+                record.observe(verdict.offered, verdict.outcomes, verdict.divergences, window)
+            rule.forget(position + 1)
+
+
+class Prober:
+    """Runs `compare` on the latest answer, one pass at a time, within a share of the time."""
+
+    def __init__(self, pool: Pool, cache: KvCache, profile: Profile, timed: driver.Timed) -> None:
+        self.spent_ms = 0.0
+        self._pool = pool
+        self._cache = cache
+        self._profile = profile
+        self._timed = timed
+        self._credit_ms = 0.0
+        self._latest: Generation | None = None
+        self._under_way: tuple[Job, Sequence] | None = None
+
+    def notice(self, generation: Generation) -> None:
+        if generation.produced >= PAGE_SIZE and len(self._pool.models) > 1:
+            self._latest = generation
+
+    def earn(self, working_ms: float) -> None:
+        self._credit_ms = min(self._credit_ms + _SHARE * working_ms, 2 * _BUSY_CREDIT_MS)
+
+    def is_due(self, idle: bool) -> bool:
+        if self._under_way:
+            return idle or self._credit_ms > 0
+        return self._latest is not None and self._credit_ms > (0 if idle else _BUSY_CREDIT_MS)
+
+    def advance(self, idle: bool) -> None:
+        """Runs one pass of a probe that is due."""
+        began = self._profile.observed_ms
+        if not self._under_way:
+            self._begin()
+        if self._under_way:
+            job = self._under_way[0]
+            if job.call and not job.error:
+                driver.serve([(job, job.call)], self._pool.models[job.call.model], self._timed)
+            if job.error or not job.call:
+                self.abandon()
+        spent = self._profile.observed_ms - began
+        self._credit_ms -= spent * (_IDLE_PRICE if idle else 1)
+        self.spent_ms += 0 if idle else spent
+
+    def abandon(self) -> None:
+        if self._under_way:
+            job, sequence = self._under_way
+            job.work.close()
+            sequence.release()
+            self._under_way = None
+
+    def _begin(self) -> None:
+        generation, self._latest = self._latest, None
+        assert generation is not None
+        tokens = generation.sequence.tokens
+        split = len(tokens) - min(_POSITIONS, generation.produced)
+        sequence = Sequence(self._cache, tokens[:split], generation.sequence.scope)
+        sequence.adopt_prefix()
+        job = Job(
+            compare(
+                self._pool, self._profile, sequence, generation.request, tokens[split:], _WINDOW
+            )
+        )
+        self._under_way = job, sequence
+        if sequence.reserve(self._pool.models, len(tokens)):
+            job.resume()

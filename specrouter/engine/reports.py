@@ -1,0 +1,81 @@
+"""The engine's plan and profile, as the admin routes show them."""
+
+from itertools import pairwise
+from typing import Any
+
+from specrouter.engine.scheduler import Scheduler
+from specrouter.routing.cost import Costs
+from specrouter.routing.latency import ROWS
+from specrouter.routing.planner import Plan
+
+
+def chain_report(scheduler: Scheduler) -> dict[str, Any]:
+    """Predictions are for the temperature and the load of the latest step."""
+    profile, activity, pin = scheduler.profile, scheduler.activity, scheduler.pin
+    band, load = activity.band, activity.load
+    ranked = scheduler.planner.rank(band, load)
+    alone = next(plan for plan in ranked if len(plan.chain) == 1)
+
+    def describe(plan: Plan) -> dict[str, Any]:
+        pairs = pairwise(plan.chain)
+        return {
+            "chain": list(plan.chain),
+            "lengths": list(plan.lengths),
+            "predicted_ms_per_token": float(plan.ms_per_token),
+            "predicted_speedup": float(alone.ms_per_token / plan.ms_per_token),
+            "acceptance": [profile.agreement(*pair, band).acceptance.value for pair in pairs],
+        }
+
+    chain = pin.chain or activity.planned_chain() or ranked[0].chain
+    active = scheduler.planner.predict(chain, pin.lengths, Costs(profile, band, load))
+    if pin.chain:
+        reason = "pinned by the operator"
+    elif chain == ranked[0].chain:
+        reason = "it has the lowest predicted time per token"
+    else:
+        reason = "it was the best for the latest requests, given their own acceptance and catch-up"
+    return {
+        "active": {
+            **describe(active),
+            "observed_ms_per_token": activity.ms_per_token(chain),
+            "reason": reason,
+        },
+        "candidates": [describe(plan) for plan in ranked],
+        "speculation": "auto" if not pin.chain else "off" if len(pin.chain) == 1 else "pinned",
+        "conditions": {
+            "temperature": band,
+            "requests": load.requests,
+            "context": round(load.context),
+        },
+        "promise": scheduler.pool.promise,
+    }
+
+
+def profile_report(scheduler: Scheduler) -> dict[str, Any]:
+    profile, pool = scheduler.profile, scheduler.pool
+    return {
+        "machine": pool.machine,
+        "models": [
+            {
+                "name": name,
+                "backend": model.executor.backend,
+                "device": model.executor.device,
+                "quantization": model.placement.spec.quantization,
+                "ms_by_rows": {str(rows): float(profile.pass_ms(name, rows)) for rows in ROWS},
+            }
+            for name, model in pool.models.items()
+        ],
+        "pairs": [
+            {
+                "drafter": drafter,
+                "verifier": verifier,
+                "temperature": band,
+                "acceptance": pair.acceptance.value,
+                "offers": pair.offers.value,
+                "total_variation": pair.total_variation.value if pair.kl.weight else None,
+                "kl": pair.kl.value if pair.kl.weight else None,
+                "weight": pair.acceptance.weight,
+            }
+            for (drafter, verifier, band), pair in sorted(profile.pairs.items())
+        ],
+    }

@@ -1,0 +1,82 @@
+"""What goes into the engine, and what comes out."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from specrouter.names import Chain
+from specrouter.speculation.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """With no chain, the planner chooses. With the target alone, speculation is off."""
+
+    chain: Chain | None = None
+    lengths: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One choice to generate. `checks.build_request` makes valid ones."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    end_tokens: frozenset[int] = frozenset()
+    speculation: Speculation | None = None  # None leaves it to the operator's pin.
+    prediction: list[int] = field(default_factory=list)
+    stop: tuple[str, ...] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    choice: int = 0  # Which of a prompt's `n` choices this is. Each has its own noise.
+    scope: str = ""  # Cached prefixes are shared only within a scope.
+
+
+@dataclass
+class Metrics:
+    """What speculation did, over the steps after the first token."""
+
+    drafted: int = 0
+    accepted: Counter[int] = field(default_factory=Counter)  # Steps, by drafts accepted.
+    chains: Counter[Chain] = field(default_factory=Counter)  # Steps, by chain.
+    prediction_accepted: int = 0
+    prediction_rejected: int = 0
+
+    def __add__(self, other: "Metrics") -> "Metrics":
+        return Metrics(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def report(self) -> dict[str, Any]:
+        """As `metrics.speculative_decoding`, with vLLM's names."""
+        steps, accepted = self.accepted.total(), sum(n * c for n, c in self.accepted.items())
+        return {
+            "num_spec_steps": steps,
+            "num_draft_tokens": self.drafted,
+            "num_accepted_draft_tokens": accepted,
+            "draft_acceptance_rate": accepted / self.drafted if self.drafted else 0.0,
+            "mean_acceptance_length": 1 + accepted / steps if steps else 1.0,
+            "acceptance_histogram": [
+                self.accepted[n] for n in range(max(self.accepted, default=-1) + 1)
+            ],
+            "chains": [{"chain": list(c), "steps": n} for c, n in self.chains.most_common()],
+        }
+
+
+@dataclass(frozen=True)
+class Output:
+    """An answer, or one step's piece of it. Only the last piece has a reason and metrics."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None = None  # "stop" or "length"
+    metrics: Metrics | None = None
+
+    @staticmethod
+    def join(outputs: Iterable["Output"]) -> "Output":
+        pieces = list(outputs)
+        tokens = [token for piece in pieces for token in piece.token_ids]
+        text = "".join(piece.text for piece in pieces)
+        return Output(text, tokens, pieces[-1].finish_reason, pieces[-1].metrics)

@@ -1,0 +1,98 @@
+"""SpecRouter as a Python library."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Self
+
+from specrouter.engine.calibration import starting_profile
+from specrouter.engine.checks import Prompt, build_request, parse_speculation
+from specrouter.engine.loop import Engine
+from specrouter.engine.options import Options
+from specrouter.engine.reports import chain_report, profile_report
+from specrouter.engine.request import Output, Request
+from specrouter.engine.scheduler import Scheduler
+from specrouter.errors import EngineError
+from specrouter.kv.sequence import KvCache
+from specrouter.models.pool import Pool
+from specrouter.models.pool_file import PoolSpec, choose_pool
+
+
+def load_pool(spec: PoolSpec, options: Options) -> Pool:
+    return Pool(
+        spec,
+        backend=options.backend,
+        threads=options.threads,
+        instruction_set=options.instruction_set,
+        max_model_len=options.max_model_len,
+        kv_memory=options.kv_memory,
+    )
+
+
+class SpecRouter:
+    """A loaded pool and its engine. Calls from several threads share forward passes.
+
+    `pool` is a shipped pool's name or a pool file's path. `options` are the fields of `Options`.
+    """
+
+    def __init__(
+        self,
+        pool: str | Path | None = None,
+        *,
+        target: str | Path | None = None,
+        drafts: Sequence[str | Path] = (),
+        **options: Any,
+    ) -> None:
+        self.options = Options(**options)
+        drafts = [drafts] if isinstance(drafts, str) else drafts
+        spec = choose_pool(pool, None if target is None else str(target), list(map(str, drafts)))
+        self.pool = load_pool(spec, self.options)
+        profile = starting_profile(self.pool, self.options)
+        cache = KvCache(self.pool.kv_owners, self.pool.pages)
+        self.engine = Engine(Scheduler(self.pool, cache, profile, self.options))
+        self._closer = weakref.finalize(self, self.engine.close)
+
+    def generate(self, prompt: Prompt, **settings: Any) -> Output:
+        """The whole answer. `settings` are named as in the HTTP API."""
+        return Output.join(self.stream(prompt, **settings))
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Iterator[Output]:
+        """The answer, a step at a time. Closing the iterator cancels the rest."""
+        return self._outputs(build_request(self.pool, prompt, **settings))
+
+    def pin(self, speculation: object) -> None:
+        """Pins a chain, turns speculation "off" or returns to "auto", from the next step on."""
+        pin = parse_speculation(speculation, self.pool)
+        self.engine.call(lambda scheduler: setattr(scheduler, "pin", pin)).result()
+
+    def chain(self) -> dict[str, Any]:
+        """The active chain and the candidates, as `GET /admin/chain` gives them."""
+        return self.engine.call(chain_report).result()
+
+    def profile(self) -> dict[str, Any]:
+        """Latencies and agreement, as `GET /admin/profile` gives them."""
+        return self.engine.call(profile_report).result()
+
+    def close(self) -> None:
+        self._closer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _outputs(self, request: Request) -> Iterator[Output]:
+        outputs: SimpleQueue[Output | EngineError] = SimpleQueue()
+        self.engine.submit(request, outputs.put)
+        try:
+            while True:
+                output = outputs.get()
+                if isinstance(output, EngineError):
+                    raise output
+                yield output
+                if output.finish_reason:
+                    return
+        finally:
+            self.engine.cancel(request)

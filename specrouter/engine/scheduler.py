@@ -1,0 +1,252 @@
+"""One round of the engine: schedule, run, commit."""
+
+import logging
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from specrouter.engine import pins
+from specrouter.engine.activity import Activity
+from specrouter.engine.generation import Generation, Listener
+from specrouter.engine.options import Options
+from specrouter.engine.probe import Prober
+from specrouter.engine.queue import Queue
+from specrouter.engine.request import Request, Speculation
+from specrouter.engine.text import TextStream
+from specrouter.errors import EngineError, first_line
+from specrouter.kv.sequence import KvCache, Sequence
+from specrouter.models.executor import Array, Span
+from specrouter.models.pool import Pool
+from specrouter.routing.cost import MAX_LENGTH, Load
+from specrouter.routing.latency import ROWS, Shape
+from specrouter.routing.planner import Plan, Planner, Situation
+from specrouter.routing.profile import Profile
+from specrouter.speculation import driver
+from specrouter.speculation.driver import Call, Job
+from specrouter.speculation.step import Step
+
+log = logging.getLogger(__name__)
+
+# The time that a round may spend on prompts and catch-up: little while streams wait on it.
+_SHARED_BUDGET_MS, _OWN_BUDGET_MS = 500, 2000
+_FEWEST_ROWS = 16
+_USUAL_LAG = 2 * MAX_LENGTH  # A lag up to this rides along with a drafter's call, unbudgeted.
+_MEASURE_EVERY = 8  # Rounds between measurements of divergence.
+_STRIKES = 3  # Failures in a row after which a drafter is no longer used at all.
+
+
+@dataclass
+class _Work:
+    """What one request does in a round."""
+
+    generation: Generation
+    catch_up: list[Call]
+    step: Step | None
+
+    def run(self) -> Generator[Call, Array, None]:
+        for call in self.catch_up:  # noqa: UP028 (a list cannot be sent the rows)
+            yield call
+        if self.step:
+            yield from self.step.run()
+
+
+class Scheduler:
+    def __init__(self, pool: Pool, cache: KvCache, profile: Profile, options: Options) -> None:
+        self.pool = pool
+        self.cache = cache
+        self.profile = profile
+        self.options = options
+        # The classical rule is exact only if a length does not depend on the tokens drawn.
+        blind = pool.spec.rule == "classical" and options.length_policy == "confidence"
+        self.planner = Planner(
+            profile, "fixed" if blind else options.length_policy, options.batch_cap
+        )
+        self.queue = Queue(pool.target, options.max_running)
+        self.pin = Speculation()
+        self.activity = Activity()
+        self.prober = Prober(pool, self.cache, profile, self._timed)
+        self._strikes = Counter[str]()
+        self._rounds = 0
+        self._budget_ms = 0.0
+
+    def add(self, request: Request, listener: Listener) -> None:
+        scope = request.scope if self.options.prefix_cache else None
+        sequence = Sequence(self.cache, request.prompt, scope)
+        text = TextStream(self.pool.tokenizer, request)
+        generation = Generation(request, listener, sequence, text, self.pool.spec.rule)
+        if request.max_tokens:
+            self.queue.waiting.append(generation)
+        else:
+            generation.finish("", [], "length")
+
+    def cancel(self, requests: set[Request]) -> None:
+        for generation in (*self.queue.running, *self.queue.waiting):
+            if generation.request in requests:
+                generation.abandon()
+        self.queue.sweep()
+
+    def fail_all(self, error: EngineError) -> None:
+        self.prober.abandon()
+        for generation in (*self.queue.running, *self.queue.waiting):
+            if not generation.finished:
+                generation.fail(error)
+        self.queue.sweep()
+
+    def run_round(self) -> None:
+        """Advances every running request. The target runs once."""
+        began = self.profile.observed_ms
+        self._rounds += 1
+        if not self.queue.admit():
+            self.prober.abandon()
+            self.queue.admit()
+        works, load = self._schedule()
+        jobs = [Job(work.run()) for work in works]
+        driver.run(jobs, self.pool.models, self._timed)
+        spent = self.profile.observed_ms - began
+        for work, job in zip(works, jobs, strict=True):
+            generation = work.generation
+            if job.error:
+                self._recover(generation, job.call, job.error)
+            elif work.step:
+                self._commit(generation, work.step, load, spent)
+            else:
+                generation.sequence.commit()
+        self.queue.sweep()
+        self.prober.earn(spent)
+        if self.queue and self.prober.is_due(idle=False):
+            self.prober.advance(idle=False)
+
+    def _schedule(self) -> tuple[list[_Work], Load]:
+        """Prompts take the round's budget first, and then drafters that are far behind."""
+        target, running = self.pool.target, list(self.queue.running)
+        for generation in running:
+            generation.sequence.adopt_prefix()
+        decoding = [g for g in running if g.produced and g.sequence.lag(target) == 1]
+        shared = decoding and len(running) > 1
+        self._budget_ms = _SHARED_BUDGET_MS if shared else _OWN_BUDGET_MS
+        chunks = {g: self._afford(target, g.sequence) for g in running if g not in decoding}
+        context = fmean(len(g.sequence.tokens) for g in decoding) if decoding else 0
+        load = Load(max(1, len(decoding)), context, sum(chunks.values()))
+        situations = [self._situation(generation) for generation in decoding]
+        plans = dict(zip(decoding, self.planner.plan(situations, load), strict=True))
+
+        works = []
+        for generation in running:
+            if generation in plans:
+                work = self._decode(generation, plans[generation])
+            else:
+                work = self._prefill(generation, chunks[generation])
+            if work and self._reserve(work):
+                works.append(work)
+        return works, load
+
+    def _prefill(self, generation: Generation, rows: int) -> _Work | None:
+        """The first token comes from the target alone, so it never waits for a drafter."""
+        target, sequence = self.pool.target, generation.sequence
+        if rows == sequence.lag(target):
+            return _Work(generation, [], self._step(generation, Plan((target,))))
+        call = Call(sequence, target, sequence.computed[target] + rows)
+        return _Work(generation, [call], None) if rows else None
+
+    def _decode(self, generation: Generation, plan: Plan) -> _Work:
+        """While a drafter is too far behind to catch up in this round, the target goes on alone."""
+        sequence, calls = generation.sequence, []
+        if plan.lengths and plan.lengths[-1]:
+            for model in plan.chain[:-1]:
+                if model in self.pool.models and sequence.lag(model) > _USUAL_LAG:
+                    if rows := min(self._afford(model, sequence), sequence.lag(model) - 1):
+                        calls += self._chunks(sequence, model, rows)
+                    if sequence.lag(model) - rows > _USUAL_LAG:
+                        return _Work(
+                            generation, calls, self._step(generation, Plan(plan.chain[-1:]))
+                        )
+        return _Work(generation, calls, self._step(generation, plan))
+
+    @staticmethod
+    def _chunks(sequence: Sequence, model: str, rows: int) -> list[Call]:
+        start = sequence.computed[model]
+        ends = [*range(start + ROWS[-1], start + rows, ROWS[-1]), start + rows]
+        return [Call(sequence, model, end) for end in ends]
+
+    def _afford(self, model: str, sequence: Sequence) -> int:
+        """As many of the model's missing rows as the budget covers, which then pays for them."""
+        if self._budget_ms <= 0:
+            return 0
+        lag, done = sequence.lag(model), sequence.computed[model]
+        rows = np.arange(1.0, (min(lag, ROWS[-1]) if model == self.pool.target else lag) + 1)
+        ms = self.profile.pass_ms(model, rows, done, rows * (done + rows / 2))
+        count = max(min(lag, _FEWEST_ROWS), int(np.searchsorted(ms, self._budget_ms)))
+        # Rows that join a pass share its fixed cost, so each is charged at the rate of a full one.
+        self._budget_ms -= count * float(self.profile.pass_ms(model, ROWS[-1])) / ROWS[-1]
+        if count < lag:
+            self._budget_ms = 0
+        return count
+
+    def _situation(self, generation: Generation) -> Situation:
+        sequence = generation.sequence
+        reach = len(sequence.tokens) + min(MAX_LENGTH, generation.remaining - 1)
+        drafters = list(self.pool.models)[:-1]
+        unusable = generation.failed_drafters | {
+            name
+            for name in drafters
+            if self.pool.models[name].context < reach or self._strikes[name] >= _STRIKES
+        }
+        wish = pins.effective(self.pin, generation.request.speculation, unusable)
+        if wish.chain is None or (len(wish.chain) > 1 and wish.chain[0] in generation.lookups):
+            generation.look_up(MAX_LENGTH)
+        return Situation(
+            band=generation.band,
+            history=generation.history,
+            produced=generation.produced,
+            remaining=generation.remaining,
+            lags={name: sequence.lag(name) for name in drafters if name not in unusable},
+            offers={n: [p.confidence for p in offer] for n, offer in generation.offers.items()},
+            chain=wish.chain,
+            lengths=wish.lengths,
+        )
+
+    def _step(self, g: Generation, plan: Plan) -> Step:
+        measure = self.planner.policy == "dsde" or self._rounds % _MEASURE_EVERY == 2
+        return Step(
+            g.sequence, g.sampler, g.rule, g.lookups, plan.chain, plan.lengths, plan.pace, measure
+        )
+
+    def _reserve(self, work: _Work) -> bool:
+        """Takes the pages for the round's worst case."""
+        chain, lengths = (work.step.chain, work.step.lengths) if work.step else ((), ())
+        models = {*chain, *(call.model for call in work.catch_up)} & self.pool.models.keys()
+        length = len(work.generation.sequence.tokens) + (lengths[-1] if lengths else 0)
+        if not work.generation.sequence.reserve(models, length):
+            self.prober.abandon()
+        return self.queue.reserve(work.generation, models, length)
+
+    def _commit(self, generation: Generation, step: Step, load: Load, round_ms: float) -> None:
+        planned = pins.effective(self.pin, generation.request.speculation, ()).chain is None
+        if generation.produced:
+            self.activity.record(step, generation.band, load, round_ms, planned)
+        for model in step.chain:
+            del self._strikes[model]
+        generation.learn(step, self.profile)
+        generation.commit(step)
+        if planned and self.options.probe:
+            self.prober.notice(generation)
+
+    def _recover(self, generation: Generation, call: Call | None, error: Exception) -> None:
+        """A request goes on without a drafter that failed. Any other failure is its own end."""
+        if call and call.model != self.pool.target:
+            log.warning("Drafter %s drops out of a request: %s", call.model, first_line(error))
+            self._strikes[call.model] += 1
+            generation.failed_drafters.add(call.model)
+            generation.sequence.restart_step()
+        else:
+            log.error("A request failed", exc_info=error)
+            generation.fail(EngineError(f"generation failed: {first_line(error)}"))
+
+    def _timed(self, model: str, spans: list[Span], ms: float) -> None:
+        rows = sum(len(span.tokens) for span in spans)
+        context = sum(span.positions[-1] for span in spans)
+        scores = sum(sum(span.positions) for span in spans)
+        self.profile.observe_pass(model, Shape(rows, context, scores), ms)

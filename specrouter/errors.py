@@ -1,0 +1,27 @@
+"""The errors that users see. Each message is one line that names the cause."""
+
+
+class SpecRouterError(Exception):
+    """The base of every error that SpecRouter raises on purpose."""
+
+
+class SetupError(SpecRouterError):
+    """A pool, a model, a file or an option cannot be used."""
+
+
+class RequestError(SpecRouterError):
+    """A request is invalid. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(SpecRouterError):
+    """A valid request could not be finished."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to fit inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""KV pages, the prefix cache, and each request's state across models."""

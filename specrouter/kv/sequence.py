@@ -1,0 +1,126 @@
+"""One request's tokens, and how much of them each model has computed."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Mapping
+
+from specrouter.kv.pages import PagePool
+from specrouter.models.executor import PAGE_SIZE, Span
+
+
+class KvCache:
+    """The page pools of a pool of models. A drafter made from the target uses the target's."""
+
+    def __init__(self, owners: Mapping[str, str], pages: int) -> None:
+        self.owners = dict(owners)
+        self.pools = {owner: PagePool(pages) for owner in owners.values()}
+
+
+class Sequence:
+    """`tokens[:committed]` is final and the rest is tentative.
+
+    Model m's keys and values are valid for positions [0, computed[m]). Only sequences with the
+    same `scope` share cached prefixes, and one with no scope shares none.
+    """
+
+    def __init__(self, cache: KvCache, tokens: Iterable[int], scope: str | None = "") -> None:
+        self.tokens = list(tokens)
+        self.committed = len(self.tokens)
+        self.computed = dict.fromkeys(cache.owners, 0)
+        self.scope = scope
+        self._cache = cache
+        self._tables: dict[str, list[int]] = {owner: [] for owner in cache.pools}
+        self._published = dict.fromkeys(cache.pools, 0)  # Pages at the start of each table.
+        self._digests: list[bytes] = []
+
+    def lag(self, model: str) -> int:
+        """The rows that the model's next pass must compute."""
+        return len(self.tokens) - self.computed[model]
+
+    def rollback(self, length: int) -> None:
+        """Drops the tokens from `length` on. Their slots are simply written again later."""
+        assert length >= self.committed
+        del self.tokens[length:]
+        self._forget(length)
+
+    def restart_step(self) -> None:
+        """Drops every tentative token. Each model computes the last one again, for its logits."""
+        del self.tokens[self.committed :]
+        self._forget(self.committed - 1)
+
+    def commit(self) -> None:
+        """Makes every token final, and offers the pages that are now complete to others."""
+        self.committed = len(self.tokens)
+        if self.scope is None:
+            return
+        for owner, table in self._tables.items():
+            complete = self.computed[owner] // PAGE_SIZE
+            for index in range(self._published[owner], complete):
+                self._cache.pools[owner].publish(table[index], self._digest(index))
+            self._published[owner] = complete
+
+    def adopt_prefix(self) -> None:
+        """Skips ahead over pages that others computed. The last token is left, for its logits."""
+        if self.scope is None:
+            return
+        for owner, table in self._tables.items():
+            pool = self._cache.pools[owner]
+            for index in range(
+                self.computed[owner] // PAGE_SIZE, (self.committed - 1) // PAGE_SIZE
+            ):
+                page = pool.share(self._digest(index))
+                if page is None:
+                    break
+                if index < len(table):
+                    pool.release(table[index])
+                table[index : index + 1] = [page]
+                self.advance(owner, (index + 1) * PAGE_SIZE)
+
+    def reserve(self, models: Iterable[str], length: int) -> bool:
+        """Takes the pages for `length` positions of these models: all of them, or none."""
+        pools, pages = self._cache.pools, -(-length // PAGE_SIZE)
+        owners = {self._cache.owners[model] for model in models}
+        missing = {owner: pages - len(self._tables[owner]) for owner in owners}
+        if any(count > pools[owner].available for owner, count in missing.items()):
+            return False
+        for owner, count in missing.items():
+            self._tables[owner] += (pools[owner].take() for _ in range(count))
+        return True
+
+    def span(self, model: str, end: int, wanted: int) -> Span:
+        """The rows that bring a model up to `end`. Their pages must be reserved."""
+        owner, start = self._cache.owners[model], self.computed[model]
+        assert start < end <= len(self.tokens) and wanted <= end - start
+        assert start >= self.computed[owner], "a drafter would overwrite the target's KV"
+        table, positions = self._tables[owner], list(range(start, end))
+        slots = [table[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
+        return Span(self.tokens[start:end], positions, slots, table, wanted)
+
+    def advance(self, model: str, end: int) -> None:
+        """Records a pass. The drafters that read this model's KV move with it."""
+        for other, owner in self._cache.owners.items():
+            if model in (other, owner):
+                self.computed[other] = end
+
+    def release(self) -> None:
+        """Gives back every page. The committed tokens stay, and can be computed again."""
+        del self.tokens[self.committed :]
+        self._forget(0)
+        for owner, table in self._tables.items():
+            while table:  # The end first, so that the start of a prefix is the last to be evicted.
+                self._cache.pools[owner].release(table.pop())
+            self._published[owner] = 0
+
+    def _forget(self, position: int) -> None:
+        for model, computed in self.computed.items():
+            self.computed[model] = min(computed, position)
+
+    def _digest(self, index: int) -> bytes:
+        """Names a page by its scope and by every token up to its end."""
+        while (done := len(self._digests)) <= index:
+            before = (
+                self._digests[-1] if done else hashlib.sha256(repr(self.scope).encode()).digest()
+            )
+            page = array("q", self.tokens[done * PAGE_SIZE : (done + 1) * PAGE_SIZE])
+            self._digests.append(hashlib.sha256(before + page.tobytes()).digest())
+        return self._digests[index]

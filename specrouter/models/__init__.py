@@ -1,0 +1,1 @@
+"""Pools of models, and the executors that run them."""

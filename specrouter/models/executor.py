@@ -1,0 +1,33 @@
+"""What the rest of SpecRouter asks of whatever runs a model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+PAGE_SIZE = 16  # Positions in a KV page.
+
+# A float32 numpy array, or a torch tensor that stays on its accelerator.
+Array: TypeAlias = Any
+
+
+class Span(NamedTuple):
+    """The rows that one sequence adds to a batch.
+
+    Row i writes its keys and values to `slots[i]` (page × PAGE_SIZE + offset), and attends to
+    positions [0, positions[i]] of the page table `pages`.
+    """
+
+    tokens: list[int]
+    positions: list[int]
+    slots: list[int]
+    pages: list[int]
+    wanted: int  # Logits come back for this many rows, the last ones.
+
+
+class Executor(Protocol):
+    """A model's weights and KV memory. It keeps no state about sequences."""
+
+    backend: str
+    device: str
+
+    def forward(self, spans: Sequence[Span]) -> Array:
+        """Runs one pass over a ragged batch. Returns [wanted rows, in order][vocabulary]."""

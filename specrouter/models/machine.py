@@ -1,0 +1,48 @@
+"""What this machine, or the container around this process, really has."""
+
+import math
+import os
+import platform
+import re
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    """Physical cores, within the process's affinity and the container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    if len(quota) == 2 and quota[0] > 0:
+        limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def free_memory() -> int:
+    """Bytes that can still be taken, counting the page cache as free."""
+    limits = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    used = psutil.Process().memory_info().rss
+    return int(min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
+
+
+def processor() -> str:
+    info = _read(Path("/proc/cpuinfo"))
+    fields = ("model name", "cpu family", "model", "CPU part")
+    found = (re.search(rf"^{field}\s*: (.+)$", info, re.MULTILINE) for field in fields)
+    return " ".join([platform.machine(), *(match[1] for match in found if match)])
+
+
+def _numbers(*names: str) -> list[int]:
+    words = " ".join(_read(_CGROUP / name) for name in names).split()
+    return [int(word) for word in words if word.lstrip("-").isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

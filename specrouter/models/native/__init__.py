@@ -1,0 +1,1 @@
+"""Llama-shaped models on the CPU, in C++."""

@@ -1,0 +1,50 @@
+#include "cpu.h"
+
+#include "require.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace specrouter {
+namespace isa {
+extern const Kernels portable, avx2, avx512, avx512_bf16, neon_dot;
+}
+
+namespace {
+
+std::vector<const Kernels*> runnable() {
+  std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
+  bool avx2 = HAS("avx2") && HAS("fma");  // Every CPU with both has F16C too.
+  bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
+  if (avx512 && HAS("avx512bf16")) found.push_back(&isa::avx512_bf16);
+  if (avx512) found.push_back(&isa::avx512);
+  if (avx2) found.push_back(&isa::avx2);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&isa::neon_dot);
+#endif
+  found.push_back(&isa::portable);
+  return found;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : runnable()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this CPU cannot run the instruction set " + name);
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : runnable()) names.push_back(kernels->name);
+  return names;
+}
+
+Cpu::Cpu(int thread_count, const std::string& instruction_set)
+    : kernels(kernels_named(instruction_set)), threads(thread_count) {}
+
+}  // namespace specrouter

@@ -1,0 +1,24 @@
+// The threads and the instruction set that models run on.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "threads.h"
+
+namespace specrouter {
+
+// Those that this machine can run, fastest first.
+std::vector<std::string> instruction_sets();
+
+struct Cpu {
+  Cpu(int thread_count, const std::string& instruction_set);
+
+  const Kernels& kernels;
+  Threads threads;
+  std::mutex busy;  // Held while `threads` is in use.
+};
+
+}  // namespace specrouter

@@ -1,0 +1,122 @@
+// Attention over paged keys and values.
+//
+// A query's result depends on its own length alone. Positions past it get a weight of exactly
+// zero, and pages hold only finite numbers, so what a longer neighbour or a rollback left there
+// adds nothing.
+#pragma once
+
+#include "simd.h"
+
+namespace specrouter {
+namespace {
+
+void store(const float* key, const float* value, int dim, uint16_t* head, int offset) {
+  for (int d = 0; d < dim; d += kLanes) {
+    Halves keys = saturate(load<Floats>(key + d));
+    for (int i = 0; i < kLanes; ++i) head[(d + i) * kPageSize + offset] = keys[i];
+    save(head + (kPageSize + offset) * dim + d, saturate(load<Floats>(value + d)));
+  }
+}
+
+// The page that holds `position`, or the last one in use when it lies past `length`.
+INLINE const uint16_t* page_at(const Attention& a, int position, int length) {
+  return a.head + a.pages[lesser(position, length - 1) / kPageSize] * a.page_stride;
+}
+
+// Positions lie in the lanes, and each score is summed along the head's dimensions.
+template <int Count>
+INLINE void score(const Attention& a, int length, size_t stride) {
+  constexpr int kVectors = kAttentionVectors, kStep = kVectors * kLanes;
+  for (int first = 0; first < length; first += kStep) {
+    const uint16_t *keys[kVectors], *next[kVectors];
+    Floats sums[Count][kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      int position = first + v * kLanes;
+      keys[v] = page_at(a, position, length) + position % kPageSize;
+      next[v] = page_at(a, position + greater(kStep, 2 * kPageSize), length);
+      UNROLL for (int q = 0; q < Count; ++q) sums[q][v] = Floats{};
+    }
+    for (int d = 0; d < a.dim; ++d) {
+      Floats key[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        if (v * kLanes % kPageSize == 0) __builtin_prefetch(next[v] + d * kPageSize);
+        key[v] = widen(load<Halves>(keys[v] + d * kPageSize));
+      }
+      UNROLL for (int q = 0; q < Count; ++q) {
+        Floats query = splat(a.queries[q][d]);
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = fma(key[v], query, sums[q][v]);
+      }
+    }
+    UNROLL for (int q = 0; q < Count; ++q) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        save(a.scores + q * stride + first + v * kLanes, sums[q][v] * a.scale);
+      }
+    }
+  }
+}
+
+// Turns scores [0, own) into unnormalised weights and [own, length) into zeros. Returns their sum.
+float soften(float* scores, int own, int length) {
+  constexpr float kHidden = -__builtin_inff();
+  save(scores + own, splat(kHidden));
+  Floats top = splat(kHidden), sum{};
+  for (int i = 0; i < own; i += kLanes) top = greater(top, load<Floats>(scores + i));
+  float shift = maximum(top);
+  for (int i = 0; i < own; i += kLanes) {
+    Floats s = load<Floats>(scores + i);
+    Floats weights = s == kHidden ? Floats{} : exponential(s - shift);
+    save(scores + i, weights);
+    sum += weights;
+  }
+  for (int i = own; i < length; ++i) scores[i] = 0;
+  return total(sum);
+}
+
+// Dimensions from `d` lie in the lanes, and each is summed in the order of the positions.
+template <int Count, int Vectors>
+INLINE void mix(const Attention& a, int length, size_t stride, const float* totals, int d) {
+  Floats sums[Count][Vectors];
+  UNROLL for (int q = 0; q < Count; ++q) {
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = Floats{};
+  }
+  for (int first = 0; first < length; first += kPageSize) {
+    const uint16_t* values = page_at(a, first, length) + kPageSize * a.dim + d;
+    const uint16_t* next = page_at(a, first + 3 * kPageSize, length) + kPageSize * a.dim + d;
+    for (int i = 0, end = lesser(kPageSize, length - first); i < end; ++i) {
+      Floats value[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        if (v * sizeof(Halves) % kLine == 0) __builtin_prefetch(next + i * a.dim + v * kLanes);
+        value[v] = widen(load<Halves>(values + i * a.dim + v * kLanes));
+      }
+      UNROLL for (int q = 0; q < Count; ++q) {
+        Floats share = splat(a.scores[q * stride + first + i]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(value[v], share, sums[q][v]);
+      }
+    }
+  }
+  UNROLL for (int q = 0; q < Count; ++q) {
+    UNROLL for (int v = 0; v < Vectors; ++v) save(a.out[q] + d + v * kLanes, sums[q][v] / totals[q]);
+  }
+}
+
+template <int Count>
+__attribute__((noinline)) void attend_tile(const Attention& a) {
+  int length = 0;
+  for (int q = 0; q < Count; ++q) length = greater(length, a.lengths[q]);
+  size_t stride = (length / kScorePadding + 2) * kScorePadding;
+  score<Count>(a, length, stride);
+  float totals[Count];
+  for (int q = 0; q < Count; ++q) totals[q] = soften(a.scores + q * stride, a.lengths[q], length);
+  int d = 0;
+  for (; d + kAttentionVectors * kLanes <= a.dim; d += kAttentionVectors * kLanes) {
+    mix<Count, kAttentionVectors>(a, length, stride, totals, d);
+  }
+  for (; d < a.dim; d += kLanes) mix<Count, 1>(a, length, stride, totals, d);
+}
+
+void attend(const Attention& a) {
+  with_constant<kQueryTile>(a.count, [&]<int Count>() { attend_tile<Count>(a); });
+}
+
+}  // namespace
+}  // namespace specrouter

@@ -1,0 +1,14 @@
+// Compiled once per instruction set, with ISA defined as its name.
+#include "attention.h"
+#include "product.h"
+#include "rows.h"
+
+#define QUOTED(name) #name
+#define NAME_OF(name) QUOTED(name)
+
+namespace specrouter::isa {
+
+extern constinit const Kernels ISA{NAME_OF(ISA), layout,    quantise, encode, multiply, attend,
+                                   store,        normalise, rotate,   gate,   read};
+
+}  // namespace specrouter::isa

@@ -1,0 +1,72 @@
+// The forward pass of a Llama-shaped model over a ragged batch.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "kv_store.h"
+#include "matrix.h"
+
+namespace specrouter {
+
+struct Layer {
+  std::vector<float> attention_norm, mlp_norm;
+  std::shared_ptr<Matrix> qkv, output, gate_up, down;
+};
+
+struct Weights {
+  std::shared_ptr<Matrix> embedding, head;
+  std::vector<Layer> layers;
+  std::vector<float> final_norm;
+  std::vector<float> frequencies;  // Of the rotary embedding, in radians per position.
+  float epsilon;
+};
+
+// The rows of one sequence. Row i writes its keys and values to slots[i] and attends to positions
+// [0, positions[i]] of `pages`. Logits come back for the last `wanted` rows.
+struct Span {
+  std::vector<int> tokens, positions, slots, pages;
+  int wanted;
+};
+
+class Model {
+ public:
+  // Models may share matrices, and a store that has at least as many layers as they have.
+  Model(std::shared_ptr<Cpu> cpu, Weights weights, std::shared_ptr<KvStore> store);
+
+  int logits_stride() const { return weights_.head->padded_outputs(); }
+
+  // Returns [the spans' wanted rows][logits_stride()].
+  std::unique_ptr<float[]> forward(const std::vector<Span>& spans);
+
+ private:
+  struct Row {
+    const Span* span;
+    int token, position, slot;
+    bool wanted;
+  };
+
+  void check(const Span& span) const;
+  void begin(const std::vector<Span>& spans);
+  void rotate_and_store(int layer);
+  void keep_wanted_rows();
+  void attend(int layer);
+  template <class Source>
+  void project(const Matrix& matrix, float* out, bool accumulate, const Source& source);
+  void project_normalised(const Matrix& matrix, const std::vector<float>& gain, float* out);
+
+  size_t width() const { return weights_.embedding->inputs(); }
+  size_t query_width() const { return size_t(heads_) * store_->dim; }
+  size_t qkv_stride() const { return weights_.layers[0].qkv->padded_outputs(); }
+
+  std::shared_ptr<Cpu> cpu_;
+  Weights weights_;
+  std::shared_ptr<KvStore> store_;
+  int heads_;
+
+  // The pass under way.
+  std::vector<Row> rows_;
+  Memory hidden_, qkv_, mixed_, gate_up_, angles_, encoded_, per_thread_;
+};
+
+}  // namespace specrouter

@@ -1,0 +1,88 @@
+"""Packs a checkpoint's weights for the native kernels."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from specrouter.errors import SetupError
+from specrouter.models.checkpoint import Checkpoint
+from specrouter.models.native._core import Cpu, Format, Matrix
+from specrouter.models.native.support import FORMATS
+
+
+class Layer(NamedTuple):
+    attention_norm: list[float]
+    qkv: Matrix
+    output: Matrix
+    mlp_norm: list[float]
+    gate_up: Matrix
+    down: Matrix
+
+    def quantised(self, quantization: str) -> Self:
+        return self._make(_quantised(p, quantization) if isinstance(p, Matrix) else p for p in self)
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Matrix  # Never quantised: only the rows of the tokens at hand are read.
+    layers: list[Layer]
+    final_norm: list[float]
+    head: Matrix
+    quantization: str
+
+    def derive(self, quantization: str, layers: int | None) -> Self:
+        """The first layers, at a lower precision. Whatever stays the same is shared."""
+        change = "none" if quantization == self.quantization else quantization
+        return replace(
+            self,
+            layers=[layer.quantised(change) for layer in self.layers[:layers]],
+            head=_quantised(self.head, change),
+            quantization=quantization,
+        )
+
+    def matrices(self) -> list[Matrix]:
+        """Those that a pass reads."""
+        parts = (part for layer in self.layers for part in layer)
+        return [*(part for part in parts if isinstance(part, Matrix)), self.head]
+
+
+def pack(checkpoint: Checkpoint, quantization: str, cpu: Cpu) -> Weights:
+    import torch
+    from safetensors import safe_open
+
+    def tensor(name: str) -> Any:
+        if name not in checkpoint.tensors:
+            raise SetupError(f"{checkpoint.source} lacks the tensor {name}; download it again")
+        # Opened for each tensor, so that the file's pages never pile up in this process.
+        with safe_open(checkpoint.tensors[name].file, "pt") as file:
+            return file.get_tensor(name)
+
+    def gains(name: str) -> list[float]:
+        return list(tensor(f"{name}.weight").tolist())
+
+    def matrix(*names: str) -> Matrix:
+        parts = [tensor(f"{name}.weight").view(torch.uint8).numpy() for name in names]
+        return Matrix(cpu, parts, Format[FORMATS[checkpoint.tensors[f"{names[0]}.weight"].dtype]])
+
+    def layer(prefix: str) -> Layer:
+        return Layer(
+            gains(f"{prefix}.input_layernorm"),
+            matrix(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv")),
+            matrix(f"{prefix}.self_attn.o_proj"),
+            gains(f"{prefix}.post_attention_layernorm"),
+            matrix(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj"),
+            matrix(f"{prefix}.mlp.down_proj"),
+        ).quantised(quantization)
+
+    embedding = matrix("model.embed_tokens")
+    tied = checkpoint.config.tie_word_embeddings and "lm_head.weight" not in checkpoint.tensors
+    return Weights(
+        embedding,
+        [layer(f"model.layers.{index}") for index in range(checkpoint.layers)],
+        gains("model.norm"),
+        _quantised(embedding if tied else matrix("lm_head"), quantization),
+        quantization,
+    )
+
+
+def _quantised(matrix: Matrix, quantization: str) -> Matrix:
+    return matrix if quantization == "none" else matrix.quantise(Format[quantization])

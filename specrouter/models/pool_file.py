@@ -1,0 +1,179 @@
+"""What a pool should hold, from a pool file or from `--target` and `--draft`."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from specrouter.errors import SetupError
+from specrouter.files import read_text, shipped
+from specrouter.names import LOOKUPS
+
+VERSION = 1
+DEFAULT_POOL = "smollm2"
+BACKENDS = ("auto", "native", "torch")
+
+# Each key's type, or the words that it may be.
+_Keys = dict[str, type | tuple[str, ...]]
+_POOL_KEYS: _Keys = {
+    "version": int,
+    "name": str,
+    "rule": ("shared-noise", "classical"),
+    "target": dict,
+    "drafters": list,
+}
+_TARGET_KEYS: _Keys = {
+    "name": str,
+    "model": str,
+    "quantization": ("none", "int8", "int4"),
+    "backend": BACKENDS,
+    "device": str,
+}
+_DRAFTER_KEYS: _Keys = {**_TARGET_KEYS, "from_target": bool, "layers": int}
+_KINDS = {
+    int: "a whole number",
+    str: "text in quotes",
+    bool: "true or false",
+    dict: "one table, written [target]",
+    list: "a list of tables, each written [[drafters]]",
+}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    model: str  # A hub id, with @revision if wanted, or a folder.
+    quantization: str = "none"
+    backend: str = "auto"
+    device: str = "cpu"
+    from_target: bool = False  # Made from the target's weights, and reads the target's KV.
+    layers: int | None = None  # With from_target: only this many, the first ones.
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    name: str
+    target: ModelSpec
+    drafters: tuple[ModelSpec, ...] = ()
+    rule: str = "shared-noise"
+
+
+def choose_pool(pool: str | Path | None, target: str | None, drafts: Sequence[str]) -> PoolSpec:
+    if target is None:
+        if drafts:
+            raise SetupError("--draft needs --target: name the model whose answers you want")
+        return read_pool(_find(str(pool or DEFAULT_POOL)))
+    if pool is not None:
+        raise SetupError("give either a pool or --target, not both")
+    served = ModelSpec(_default_name(target), target)
+    drafters: list[ModelSpec] = []
+    for draft in drafts:
+        name = _default_name(draft)
+        while name in (served.name, *LOOKUPS, *(drafter.name for drafter in drafters)):
+            name += "-draft"
+        drafters.append(ModelSpec(name, draft, "int8"))
+    copy = replace(served, name=f"{served.name}-int4", quantization="int4", from_target=True)
+    return PoolSpec(served.name, served, tuple(drafters or [copy]))
+
+
+def read_pool(path: Path) -> PoolSpec:
+    return _Reader(path).pool()
+
+
+def _find(pool: str) -> Path:
+    known = {path.stem: path for path in sorted(shipped("chains").glob("*.toml"))}
+    if pool.lower() in known:
+        return known[pool.lower()]
+    if Path(pool).expanduser().is_file():
+        return Path(pool).expanduser()
+    raise SetupError(
+        f"no pool or pool file named {pool!r}: use {', '.join(known)}, a TOML file's path, "
+        "or --target for a model"
+    )
+
+
+def _default_name(model: str) -> str:
+    folder = Path(model).expanduser()
+    return folder.resolve().name if folder.is_dir() else Path(model.partition("@")[0]).name
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._text = read_text(path)
+
+    def pool(self) -> PoolSpec:
+        try:
+            document = tomllib.loads(self._text)
+        except tomllib.TOMLDecodeError as error:
+            self._fail(f"not valid TOML: {error}")
+        version = document.get("version", VERSION)
+        if version != VERSION:
+            self._fail(f"format version {version!r} is not {VERSION}; upgrade SpecRouter")
+        table = self._checked(document, _POOL_KEYS)
+        if "target" not in table:
+            self._fail('there is no target; add [target] with model = "..."')
+        target = self._model(self._checked(table["target"], _TARGET_KEYS), "[target]")
+        drafters = tuple(self._drafter(entry, target) for entry in table.get("drafters", []))
+        names = [*LOOKUPS, target.name]
+        for drafter in drafters:
+            if drafter.name in names:
+                self._fail(f"the name {drafter.name!r} is taken; give each model its own name")
+            names.append(drafter.name)
+        if target.name in LOOKUPS:
+            self._fail(f"the name {target.name!r} is taken; give the target another name")
+        name = table.get("name", self._path.stem)
+        return PoolSpec(name, target, drafters, table.get("rule", PoolSpec.rule))
+
+    def _drafter(self, entry: object, target: ModelSpec) -> ModelSpec:
+        if not isinstance(entry, dict):
+            self._fail(f"drafters must be {_KINDS[list]}", "drafters")
+        table = self._checked(entry, _DRAFTER_KEYS)
+        if not table.get("from_target"):
+            if "layers" in table:
+                self._fail("layers needs from_target = true", "layers")
+            return self._model(table, "[[drafters]]")
+        for key in table.keys() & {"model", "backend", "device"}:
+            self._fail(f"a drafter with from_target = true takes its {key} from the target")
+        if table.get("layers", 1) < 1:
+            self._fail("layers must be at least 1", "layers")
+        marks = [table.get("quantization"), "layers" in table and f"{table['layers']}-layers"]
+        name = "-".join([target.name, *filter(None, marks)])
+        return replace(target, **{"name": name, **table})
+
+    def _model(self, table: dict[str, Any], heading: str) -> ModelSpec:
+        if "model" not in table:
+            self._fail(f'a {heading} table lacks model = "..." (a hub id or a folder)')
+        beside = self._path.parent / table["model"]
+        model = str(beside) if beside.is_dir() else table["model"]
+        return ModelSpec(**{"name": _default_name(model), **table, "model": model})
+
+    def _checked(self, table: dict[str, Any], keys: _Keys) -> dict[str, Any]:
+        """The table with its keys and fixed words in lower case."""
+        checked = {}
+        for written, value in table.items():
+            key = written.lower()
+            if key not in keys:
+                nearest = difflib.get_close_matches(key, keys, n=1)
+                hint = f"did you mean {nearest[0]!r}?" if nearest else f"use {', '.join(keys)}"
+                self._fail(f"unknown key {written!r}; {hint}", written)
+            if key in checked:
+                self._fail(f"{key} is given twice", written)
+            allowed = keys[key]
+            if isinstance(allowed, tuple):
+                value = str(value).strip().lower()
+                if value not in allowed:
+                    self._fail(f"{key} is {value!r}; use {', '.join(allowed)}", written)
+            elif type(value) is not allowed or value == "":
+                self._fail(f"{key} must be {_KINDS[allowed]}", written)
+            checked[key] = value
+        return checked
+
+    def _fail(self, problem: str, key: str | None = None) -> NoReturn:
+        pattern = re.compile(rf"\s*\[*\s*[\"']?{re.escape(key or '')}[\"']?\s*[=\].]")
+        lines = [n for n, line in enumerate(self._text.split("\n"), 1) if pattern.match(line)]
+        place = f", line {' or '.join(map(str, lines))}" if key and lines else ""
+        raise SetupError(f"{self._path}{place}: {problem}")

@@ -1,0 +1,1 @@
+"""Measurements and plans: numbers in, numbers out."""

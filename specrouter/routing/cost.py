@@ -1,0 +1,99 @@
+"""The expected time and yield of a step. Arrays are indexed by length, from 0 to MAX_LENGTH."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from specrouter.names import LOOKUPS, Chain
+from specrouter.routing.latency import Numbers
+from specrouter.routing.profile import Profile
+
+MAX_LENGTH = 32
+LENGTHS = np.arange(MAX_LENGTH + 1, dtype=float)
+_INNER_LENGTHS = (1, 2, 3, 4, 6, 8)
+
+
+class Load(NamedTuple):
+    """The batch that a step joins. Its requests are costed as if they were all alike."""
+
+    requests: int = 1
+    context: float = 256  # Their mean length.
+    other_rows: int = 0  # Prompt rows in the same target pass.
+
+
+def tokens_per_step(chances: Numbers) -> Numbers:
+    """[..., k]: the expected yield of verifying k tokens, each accepted with its chance."""
+    survival = np.cumprod(chances, axis=-1)
+    return np.concatenate([np.ones((*survival.shape[:-1], 1)), survival], axis=-1).cumsum(axis=-1)
+
+
+@lru_cache(maxsize=2048)
+def expected_rounds(acceptance: float, offers: float, length: int) -> Numbers:
+    """[n][k]: how many of an intermediate's passes verify k tokens while it makes n of its own."""
+    rounds = np.zeros((MAX_LENGTH + 1, MAX_LENGTH + 1))
+    for n in range(1, MAX_LENGTH + 1):
+        for k, share in ((min(length, n - 1), offers), (0, 1 - offers)):
+            accepts = acceptance ** LENGTHS[: k + 1]  # The chance of exactly 0, 1, ..., k.
+            accepts[:k] *= 1 - acceptance
+            rounds[n] += share * accepts[::-1] @ rounds[n - k - 1 : n]
+            rounds[n, k] += share
+    return rounds
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """Ways for some levels to propose k tokens, as one request's share of the batch's time."""
+
+    inner_lengths: list[tuple[int, ...]]
+    ms: Numbers  # [way][k]
+
+
+class Costs:
+    """A profile's numbers at one temperature and load, as they stood when first asked for."""
+
+    def __init__(self, profile: Profile, band: float, load: Load) -> None:
+        self._profile = profile
+        self._band = band
+        self._load = load
+        self._drafting: dict[tuple[Chain, tuple[int, ...] | None], Drafting] = {}
+
+    def pass_ms(self, model: str) -> Numbers:
+        """[k]: one request's share of a pass that verifies k tokens for each."""
+        requests, context, other_rows = self._load
+        rows = requests * (LENGTHS + 1)
+        whole = self._profile.pass_ms(model, rows + other_rows, requests * context, rows * context)
+        return whole / requests
+
+    def drafting(self, levels: Chain, inner: tuple[int, ...] | None = None) -> Drafting:
+        """With these inner lengths, or else with each set that is the best for some k."""
+        if (levels, inner) not in self._drafting:
+            self._drafting[levels, inner] = self._work_out(levels, inner)
+        return self._drafting[levels, inner]
+
+    def ms_per_token(self, chain: Chain, inner: tuple[int, ...] | None = None) -> Numbers:
+        """[way][k] for a chain of two levels or more."""
+        verify = self.pass_ms(chain[-1])
+        pair = self._profile.agreement(chain[-2], chain[-1], self._band)
+        tokens = tokens_per_step(np.full(MAX_LENGTH, pair.acceptance.value))
+        offers = pair.offers.value
+        ms = self.drafting(chain[:-1], inner).ms + offers * verify + (1 - offers) * verify[0]
+        return ms / (offers * tokens + 1 - offers)
+
+    def _work_out(self, levels: Chain, inner: tuple[int, ...] | None) -> Drafting:
+        if len(levels) == 1:
+            each = 0 if levels[0] in LOOKUPS else self.pass_ms(levels[0])[0]
+            return Drafting([()], each * LENGTHS[None])
+        below = self.drafting(levels[:-1], inner and inner[:-1])
+        pair = self._profile.agreement(levels[-2], levels[-1], self._band)
+        # Rounded, so that the table of rounds is nearly always in its cache.
+        odds = round(pair.acceptance.value * 50) / 50, round(pair.offers.value * 20) / 20
+        round_ms = below.ms + self.pass_ms(levels[-1])
+        choices = inner[-1:] if inner else _INNER_LENGTHS
+        ms = np.concatenate(
+            [np.einsum("wk,nk->wn", round_ms, expected_rounds(*odds, n)) for n in choices]
+        )
+        ways = [(*lower, length) for length in choices for lower in below.inner_lengths]
+        best = np.unique(ms.argmin(axis=0))
+        return Drafting([ways[way] for way in best], ms[best])

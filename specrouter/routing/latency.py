@@ -1,0 +1,58 @@
+"""A model's time for one pass, by rows and by context."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Numbers: TypeAlias = NDArray[np.float64]
+
+# Time by rows is a staircase: flat while memory is the limit, with a step at each register tile.
+ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 128, 512)
+
+_LEVEL_RATE = 0.08  # The share of an error that moves the whole curve.
+_SHAPE_RATE = 0.08  # The share that moves only the terms that took part.
+_LARGEST_ERROR = 0.5  # In log space. One stall must not rewrite the curve.
+
+
+class Shape(NamedTuple):
+    """The size of a pass."""
+
+    rows: int
+    context: float = 0  # Positions whose KV is read, summed over sequences.
+    scores: float = 0  # Rows × positions, summed over sequences.
+
+
+@dataclass
+class Latency:
+    """Milliseconds: the time for the rows, plus reading the context, plus attending to it."""
+
+    by_rows: list[float]  # At each of ROWS, never falling.
+    per_context: float = 0.0
+    per_score: float = 0.0
+
+    def predict(
+        self, rows: Numbers | int, context: float = 0, scores: Numbers | float = 0
+    ) -> Numbers:
+        base = np.interp(rows, ROWS, self.by_rows) * np.maximum(1, rows / ROWS[-1])
+        return np.asarray(base + self.per_context * context + self.per_score * scores)
+
+    def observe(self, shape: Shape, ms: float) -> float:
+        """Moves towards a measured pass. Returns the error, as log(measured ÷ predicted)."""
+        predicted = float(self.predict(*shape))
+        error = max(-_LARGEST_ERROR, min(_LARGEST_ERROR, math.log(ms / predicted)))
+
+        def factor(part: float) -> float:
+            return math.exp(error * (_LEVEL_RATE + _SHAPE_RATE * part / predicted))
+
+        place = float(np.interp(shape.rows, ROWS, range(len(ROWS))))
+        nearest, base = round(place), float(self.predict(shape.rows))
+        curve = [t * factor(base * max(0, 1 - abs(i - place))) for i, t in enumerate(self.by_rows)]
+        self.by_rows = [
+            (min if i < nearest else max)(t, curve[nearest]) for i, t in enumerate(curve)
+        ]
+        self.per_context *= factor(self.per_context * shape.context)
+        self.per_score *= factor(self.per_score * shape.scores)
+        return error

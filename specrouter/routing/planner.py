@@ -1,0 +1,195 @@
+"""Chooses the chain and lengths with the lowest predicted time per token."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import networkx as nx
+import numpy as np
+
+from specrouter.names import LOOKUPS, NGRAM, Chain
+from specrouter.routing.cost import MAX_LENGTH, Costs, Load, tokens_per_step
+from specrouter.routing.history import History
+from specrouter.routing.latency import Numbers
+from specrouter.routing.lengths import ConfidencePace, batch_cap, dsde_length
+from specrouter.routing.profile import Profile
+
+_DEEPEST = 5  # Levels in a chain that the planner proposes by itself.
+_FRESH_MS = 2000  # Drafting costs are worked out again after this much model time.
+_SWITCH_MARGIN = 0.03  # What another chain of models must save before a request moves to it.
+_HORIZON = 64  # A request is expected to make this many tokens more than it has made so far.
+
+
+@dataclass(frozen=True)
+class Plan:
+    chain: Chain
+    lengths: tuple[int, ...] = ()
+    ms_per_token: float = 0.0
+    pace: ConfidencePace | None = None  # With one, the last length is only an upper bound.
+
+    def at_most(self, length: int) -> "Plan":
+        if not self.lengths or self.lengths[-1] <= length:
+            return self
+        return replace(self, lengths=(*self.lengths[:-1], length))
+
+
+@dataclass
+class Situation:
+    """One request, about to take a step."""
+
+    band: float = 0.0
+    history: History = field(default_factory=History)
+    produced: int = 0
+    remaining: int = 1024
+    # For each drafter model that the request can use, the rows it must compute to catch up.
+    lags: Mapping[str, int] = field(default_factory=dict)
+    # For each lookup, the confidences of what it would propose now.
+    offers: Mapping[str, list[float]] = field(default_factory=dict)
+    chain: Chain | None = None  # Pinned, with or without its lengths.
+    lengths: tuple[int, ...] | None = None
+
+
+class Planner:
+    def __init__(self, profile: Profile, policy: str = "confidence", cap: bool = True) -> None:
+        self.profile = profile
+        self.policy = policy
+        self.cap = cap
+        graph: nx.DiGraph[str] = nx.DiGraph(combinations([NGRAM, *profile.latencies], 2))
+        self.chains: list[Chain] = [
+            tuple(path)
+            for drafter in graph
+            if drafter != profile.target
+            for path in nx.all_simple_paths(graph, drafter, profile.target, _DEEPEST - 1)
+        ]
+        self._costs: dict[tuple[float, Load], Costs] = {}
+        self._costed_at = profile.observed_ms
+
+    def rank(self, band: float, load: Load) -> list[Plan]:
+        """Every chain at its best lengths, the target alone included, cheapest first."""
+        costs = Costs(self.profile, band, load)
+        plans = (
+            self.predict(chain, None, costs) for chain in [(self.profile.target,), *self.chains]
+        )
+        return sorted(plans, key=lambda plan: plan.ms_per_token)
+
+    @staticmethod
+    def predict(chain: Chain, lengths: tuple[int, ...] | None, costs: Costs) -> Plan:
+        """A chain at these lengths, or else at its best."""
+        if len(chain) == 1:
+            return Plan(chain, (), float(costs.pass_ms(chain[0])[0]))
+        if lengths:
+            return Plan(chain, lengths, costs.ms_per_token(chain, lengths[:-1])[0, lengths[-1]])
+        ms = costs.ms_per_token(chain)[:, 1:]
+        way, k = divmod(int(ms.argmin()), MAX_LENGTH)
+        return Plan(chain, (*costs.drafting(chain[:-1]).inner_lengths[way], k + 1), ms[way, k])
+
+    def plan(self, situations: Sequence[Situation], load: Load) -> list[Plan]:
+        """The next step of each request in a batch."""
+        target = self.profile.target
+        usual = Costs(self.profile, 0, load._replace(other_rows=0)).pass_ms(target)
+        now = Costs(self.profile, 0, load).pass_ms(target) if load.other_rows else usual
+        plans = [self._choose(situation, load, usual, now) for situation in situations]
+
+        free = [i for i, s in enumerate(situations) if not s.lengths and _drafts(plans[i].chain)]
+        cap = MAX_LENGTH
+        if self.cap and len(free) > 1:
+            cap = batch_cap([plans[i].lengths[-1] for i in free])
+        for i in free:
+            if plans[i].pace:
+                plans[i] = replace(plans[i], lengths=(*plans[i].lengths[:-1], MAX_LENGTH))
+            plans[i] = plans[i].at_most(cap)
+        return [plan.at_most(s.remaining - 1) for plan, s in zip(plans, situations, strict=True)]
+
+    def _choose(self, s: Situation, load: Load, usual: Numbers, now: Numbers) -> Plan:
+        """`usual` and `now` are the target's time by length, without and with any prompt rows."""
+        alone = (self.profile.target,)
+        if s.chain == alone or (s.chain and s.lengths):
+            return Plan(s.chain, s.lengths or ())
+        offers = {
+            lookup: self._chances(s, lookup, confidences)
+            for lookup, confidences in s.offers.items()
+            if confidences and (s.chain is None or s.chain[0] == lookup)
+        }
+        if s.chain and _drafts(s.chain):
+            return self._best_of_models(s, [s.chain], load, usual, now, offers)[1]
+
+        # A step's gain is the usual time of the tokens that it yields, less its own time.
+        plan = Plan(s.chain, (1,), usual[0]) if s.chain else Plan(alone, (), usual[0])
+        token_ms = usual[0]
+        gain = token_ms - now[0]
+        usable = set() if s.chain else {NGRAM, *s.lags, *alone}
+        if chains := [c for c in self.chains if _drafts(c) and usable.issuperset(c)]:
+            best_gain, best = self._best_of_models(s, chains, load, usual, now, offers)
+            token_ms = best.ms_per_token
+            gain = token_ms - now[0]
+            if best_gain > gain:
+                gain, plan = best_gain, best
+        s.history.chain = plan.chain
+
+        for lookup, chances in offers.items():
+            gains = tokens_per_step(chances) * token_ms - now[: len(chances) + 1]
+            k = int(gains[1:].argmax()) + 1
+            if gains[k] > gain:
+                gain, plan = gains[k], Plan((lookup, *alone), (k,), token_ms)
+        return plan
+
+    def _best_of_models(
+        self,
+        s: Situation,
+        chains: list[Chain],
+        load: Load,
+        usual: Numbers,
+        now: Numbers,
+        offers: Mapping[str, Numbers],
+    ) -> tuple[float, Plan]:
+        """The greatest gain among chains whose top drafter is a model, and its plan."""
+        profile, costs = self.profile, self._costs_at(s.band, load)
+        pairs = {model: profile.agreement(model, profile.target, s.band) for model in s.lags}
+        alphas = {m: s.history.adjusted(m, pair.acceptance.value) for m, pair in pairs.items()}
+        horizon = min(s.remaining, s.produced + _HORIZON)
+        behind = {m: self.catch_up_ms(m, lag, load.context) / horizon for m, lag in s.lags.items()}
+
+        ways = [costs.drafting(chain[:-1]) for chain in chains]
+        drafting = np.array([way.ms.min(axis=0) for way in ways])  # [chain][k]
+        chances = np.array([[alphas[chain[-2]]] for chain in chains]).repeat(MAX_LENGTH, axis=1)
+        catch_up = np.array([[sum(behind.get(m, 0) for m in chain)] for chain in chains])
+        per_token = (drafting + usual) / tokens_per_step(chances) + catch_up
+        token_ms = float(per_token[:, 1:].min() if s.chain else min(per_token.min(), usual[0]))
+
+        for offer in offers.values():  # Text that a lookup can predict is easy for the models too.
+            chances[:, : len(offer)] = np.maximum(chances[:, : len(offer)], offer)
+        margin = _SWITCH_MARGIN * np.array([[chain != s.history.chain] for chain in chains])
+        gains = tokens_per_step(chances) * (token_ms * (1 - margin) - catch_up) - drafting - now
+        best, k = divmod(int(gains[:, 1:].argmax()), MAX_LENGTH)
+        k += 1
+
+        chain, way, length, pace = chains[best], ways[best], k, None
+        if self.policy == "dsde":
+            length = dsde_length(list(s.history.kl))
+        elif self.policy == "confidence":
+            top = chain[-2]
+            pace = ConfidencePace(pairs[top], alphas[top], token_ms, drafting[best, k] / k, now)
+        inner = way.inner_lengths[int(way.ms[:, length].argmin())]
+        return gains[best, k], Plan(chain, (*inner, length), token_ms, pace)
+
+    def catch_up_ms(self, model: str, lag: int, context: float) -> float:
+        """What computing `lag` rows adds to the model's next pass."""
+        if lag <= 2:  # The usual lag, after a step whose every token was accepted.
+            return 0.0
+        whole = self.profile.pass_ms(model, lag, 0, lag * max(lag / 2, context - lag / 2))
+        return float(whole - self.profile.pass_ms(model, 1))
+
+    def _chances(self, s: Situation, lookup: str, confidences: list[float]) -> Numbers:
+        pair = self.profile.agreement(lookup, self.profile.target, s.band)
+        return np.array([s.history.adjusted(lookup, pair.chance(c)) for c in confidences])
+
+    def _costs_at(self, band: float, load: Load) -> Costs:
+        if self.profile.observed_ms - self._costed_at > _FRESH_MS:
+            self._costs, self._costed_at = {}, self.profile.observed_ms
+        rough = Load(load.requests, 128 * round(load.context / 128))
+        return self._costs.setdefault((band, rough), Costs(self.profile, band, rough))
+
+
+def _drafts(chain: Chain) -> bool:
+    """Whether a model, rather than a lookup or nothing, proposes to the target."""
+    return len(chain) > 1 and chain[-2] not in LOOKUPS

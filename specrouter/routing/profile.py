@@ -1,0 +1,56 @@
+"""All that is measured about a pool: each model's latency and each pair's agreement."""
+
+import math
+from dataclasses import dataclass, field
+
+from specrouter.names import LOOKUPS
+from specrouter.routing.agreement import GUESS_WEIGHT, TEMPERATURES, Agreement, Average
+from specrouter.routing.latency import Latency, Numbers, Shape
+
+# Hopeful enough that a model nobody has measured gets tried.
+_MODEL_GUESS, _LOOKUP_GUESS = 0.7, 0.3
+_LOAD_RATE = 0.05
+
+
+@dataclass
+class Profile:
+    latencies: dict[str, Latency]  # Cheapest first, the target last.
+    pairs: dict[tuple[str, str, float], Agreement] = field(default_factory=dict)
+    # How slow the whole machine is just now. It keeps idle models comparable with running ones.
+    slowdown: float = 1.0
+    observed_ms: float = 0.0  # The time of all passes so far: routing's only clock.
+
+    @property
+    def target(self) -> str:
+        return next(reversed(self.latencies))
+
+    def pass_ms(
+        self, model: str, rows: Numbers | int, context: float = 0, scores: Numbers | float = 0
+    ) -> Numbers:
+        return self.slowdown * self.latencies[model].predict(rows, context, scores)
+
+    def observe_pass(self, model: str, shape: Shape, ms: float) -> None:
+        error = self.latencies[model].observe(shape, max(ms, 1e-6) / self.slowdown)
+        self.slowdown *= math.exp(_LOAD_RATE * error)
+        self.observed_ms += ms
+
+    def agreement(self, drafter: str, verifier: str, band: float) -> Agreement:
+        """What is known of a pair or, until it is observed, a guess from the nearest known."""
+        if known := self.pairs.get((drafter, verifier, band)):
+            return known
+        bands = sorted(TEMPERATURES, key=lambda other: abs(other - band))
+        keys = ((drafter, v, b) for v in (verifier, self.target) for b in bands)
+        if near := next((self.pairs[key] for key in keys if key in self.pairs), None):
+            return Agreement(
+                Average(near.acceptance.value, GUESS_WEIGHT),
+                Average(near.offers.value, GUESS_WEIGHT),
+                [Average(average.value, GUESS_WEIGHT) for average in near.by_confidence],
+            )
+        return Agreement(
+            Average(_LOOKUP_GUESS if drafter in LOOKUPS else _MODEL_GUESS, GUESS_WEIGHT)
+        )
+
+    def observed(self, drafter: str, verifier: str, band: float) -> Agreement:
+        """The pair's record, for adding observations to."""
+        key = (drafter, verifier, band)
+        return self.pairs.setdefault(key, self.agreement(*key))

@@ -1,0 +1,87 @@
+"""Who gets in. Plain ASGI, because Starlette's BaseHTTPMiddleware hides a client's disconnect."""
+
+import hashlib
+import ipaddress
+import secrets
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from specrouter.errors import SetupError
+from specrouter.server.errors import error_response
+
+MAX_BODY_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Access:
+    address: str = "127.0.0.1"  # The one that the server is bound to.
+    api_keys: tuple[str, ...] = ()
+    admin_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if any(key is not None and not key.strip() for key in (*self.api_keys, self.admin_key)):
+            raise SetupError("a key is empty; give it a value, or leave the option out")
+
+    def refusal(self, path: str, host: str, key: str) -> Response | None:
+        local = _is_loopback(self.address)
+        # A web page can point its own name at this machine, but cannot forge the Host header.
+        if local and not _is_loopback(host if host.endswith("]") else host.rsplit(":", 1)[0]):
+            return error_response(403, "this server answers only to localhost; see --host")
+        if path == "/health":
+            return None
+        keys = (*self.api_keys, self.admin_key) if self.api_keys else ()
+        if path.startswith("/admin"):
+            if not self.admin_key and (self.api_keys or not local):
+                return error_response(403, "/admin is closed; start the server with --admin-key")
+            keys = (self.admin_key,) if self.admin_key else ()
+        sent = key.encode("latin-1")
+        if keys and not any(secrets.compare_digest(sent, k.encode()) for k in keys if k):
+            message = "send a valid key as `Authorization: Bearer KEY`"
+            return error_response(
+                401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"}
+            )
+        return None
+
+
+class Gate:
+    """Refuses what `Access` refuses, bounds the body, and names each request."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, received = Headers(scope=scope), 0
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        key = key.strip() if scheme.lower() == "bearer" else ""
+        cache_scope = hashlib.sha256(key.encode()).hexdigest() if self._access.api_keys else ""
+        scope.setdefault("state", {})["cache_scope"] = cache_scope
+
+        async def bounded() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+            return message
+
+        async def named(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = f"req-{secrets.token_hex(12)}"
+            await send(message)
+
+        refusal = self._access.refusal(scope["path"], headers.get("host", ""), key)
+        return await (refusal or self._app)(scope, bounded, named)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False

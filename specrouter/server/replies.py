@@ -1,0 +1,85 @@
+"""The JSON of an answer, whole or in chunks, for completions and for chat."""
+
+import secrets
+import time
+from typing import Any
+
+from specrouter.engine.request import Metrics, Output, Request
+from specrouter.server.schemas import ChatBody, GenerationBody
+
+
+class Reply:
+    """Choices are numbered prompt by prompt, in the order of `requests`."""
+
+    def __init__(self, body: GenerationBody, model: str, requests: list[Request]) -> None:
+        self._body = body
+        self._chat = isinstance(body, ChatBody)
+        self._outputs: list[list[Output]] = [[] for _ in requests]
+        self._prompt_tokens = sum(len(request.prompt) for request in requests if not request.choice)
+        self._completion_tokens = 0
+        self._unfinished = len(requests)
+        self._metrics = Metrics()
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": kind if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._unfinished
+
+    def add(self, index: int, output: Output) -> None:
+        self._outputs[index].append(output)
+        self._completion_tokens += len(output.token_ids)
+        if output.metrics:
+            self._metrics += output.metrics
+            self._unfinished -= 1
+
+    def whole(self) -> dict[str, Any]:
+        choices = [self._choice(i, Output.join(outputs)) for i, outputs in enumerate(self._outputs)]
+        return {**self._head, "choices": choices, "usage": self._usage(), **self._report()}
+
+    def chunks(self, index: int, output: Output) -> list[dict[str, Any]]:
+        """What to stream for an output. The very last chunk carries the metrics."""
+        self.add(index, output)
+        options = self._body.stream_options
+        chunks: list[dict[str, Any]] = [{**self._head, "choices": [self._choice(index, output)]}]
+        if options.include_usage or options.continuous_usage_stats:
+            chunks[0]["usage"] = self._usage() if options.continuous_usage_stats else None
+        if self.is_complete:
+            if options.include_usage:
+                chunks.append({**self._head, "choices": [], "usage": self._usage()})
+            chunks[-1] |= self._report()
+        return chunks
+
+    def _choice(self, index: int, output: Output) -> dict[str, Any]:
+        choice: dict[str, Any] = {"index": index}
+        if not self._chat:
+            choice["text"] = output.text
+        elif not self._body.stream:
+            choice["message"] = {"role": "assistant", "content": output.text}
+        else:
+            role = {"role": "assistant"} if len(self._outputs[index]) == 1 else {}
+            choice["delta"] = {**role, "content": output.text}
+        if self._body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        return {**choice, "logprobs": None, "finish_reason": output.finish_reason}
+
+    def _usage(self) -> dict[str, Any]:
+        usage: dict[str, Any] = {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+        }
+        if self._body.prediction:
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": self._metrics.prediction_accepted,
+                "rejected_prediction_tokens": self._metrics.prediction_rejected,
+            }
+        return usage
+
+    def _report(self) -> dict[str, Any]:
+        return {"metrics": {"speculative_decoding": self._metrics.report()}}

@@ -1,0 +1,1 @@
+"""The multi-level step, with its sampling, acceptance rules and lookups."""

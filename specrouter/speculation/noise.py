@@ -1,0 +1,36 @@
+"""Gumbel noise that is a pure function of a key and a token id, on any device."""
+
+import hashlib
+
+from specrouter.models.arrays import namespace
+from specrouter.models.executor import Array
+
+# SplitMix64's constants, as signed numbers because torch has no unsigned 64-bit arithmetic.
+_STRIDE = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+
+
+def key_of(*parts: int | str) -> int:
+    digest = hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def uniform(key: int) -> float:
+    """One number in [0, 1)."""
+    return key % 2**53 / 2**53
+
+
+def gumbel(key: int, like: Array) -> Array:
+    """One finite draw for each entry of the row `like`, on its device."""
+    xp = namespace(like)
+    bits = xp.arange(len(like), dtype=xp.int64, device=like.device)
+    bits *= _STRIDE
+    bits += key
+    for shift, multiplier in _ROUNDS:
+        bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)
+        bits *= multiplier
+    draws = xp.asarray((bits >> 32) & (2**32 - 1), dtype=xp.float32)
+    # The draws are 1 − u, strictly inside (0, 1): float32 is finest near 0, and so in the upper
+    # tail of the noise, which is what lets a rare token win.
+    draws = xp.clip((draws + 0.5) * 2.0**-32, None, 1 - 2.0**-24)
+    return -xp.log(-xp.log1p(-draws))

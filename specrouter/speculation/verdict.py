@@ -1,0 +1,35 @@
+"""What one verification showed about a pair of levels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from specrouter.speculation.divergence import Divergence, divergence
+from specrouter.speculation.rules import Proposal
+from specrouter.speculation.sampling import Sampling
+
+
+@dataclass
+class Verdict:
+    drafter: str
+    verifier: str
+    offered: bool  # Whether the drafter had anything to propose.
+    # The confidence of each proposal that met the verifier's choice, and whether they agreed.
+    outcomes: list[tuple[float, bool]] = field(default_factory=list)
+    divergences: list[Divergence] = field(default_factory=list)
+
+
+def judge(
+    pair: tuple[str, str],
+    proposals: Sequence[Proposal],
+    chosen: Sequence[Proposal],
+    measure_with: Sampling | None = None,
+) -> Verdict:
+    """Compares up to the first disagreement: beyond it the two continue different texts."""
+    verdict = Verdict(*pair, offered=bool(proposals))
+    for proposal, choice in zip(proposals, chosen, strict=False):
+        verdict.outcomes.append((proposal.confidence, proposal.token == choice.token))
+        if measure_with and proposal.logits is not None:
+            verdict.divergences.append(divergence(proposal.logits, choice.logits, measure_with))
+        if proposal.token != choice.token:
+            break
+    return verdict
