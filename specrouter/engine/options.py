@@ -20,6 +20,7 @@ class Options:
     prefix_cache: bool = True
     length_policy: str = "confidence"
     batch_cap: bool = True
+    branches: bool = True  # Whether the target's spare rows verify a drafter's runners-up.
     probe: bool = True  # Whether models outside the running chain are measured on recent text.
     state_dir: Path | None = None
     profile: Path | None = None  # None: the one in `state_dir`, or else the shipped one.

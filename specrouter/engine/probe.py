@@ -14,12 +14,12 @@ from specrouter.routing.profile import Profile
 from specrouter.speculation import driver
 from specrouter.speculation.driver import Call, Job
 from specrouter.speculation.lookup import Lookup
-from specrouter.speculation.rules import Proposal, make_rule
+from specrouter.speculation.rules import make_rule, proposal_of
 from specrouter.speculation.sampling import Sampler
 from specrouter.speculation.verdict import judge
 
 _POSITIONS = 32  # Compared in one probe.
-_WINDOW = 128  # A probe outweighs old evidence sooner than live traffic does.
+_WEIGHT = 4  # Probes are rare, so each of their tokens counts as this many live ones.
 _PASS_MS = 100  # About the longest that a probe's pass holds up a request that has just arrived.
 _SHARE = 0.01  # Of the engine's working time.
 _IDLE_PRICE = 0.1  # Idle time is charged at this fraction.
@@ -27,7 +27,7 @@ _BUSY_CREDIT_MS = 1000  # Under traffic with no pause, a probe starts once this 
 
 
 def compare(
-    pool: Pool, profile: Profile, sequence: Sequence, request: Request, text: list[int], window: int
+    pool: Pool, profile: Profile, sequence: Sequence, request: Request, text: list[int], weight: int
 ) -> Generator[Call, Array, None]:
     """Has every model choose each token of `text`, which continues the sequence, and records how
     each pair agrees. The pages must be reserved."""
@@ -54,13 +54,13 @@ def compare(
                 row = logits[model][position - start]
                 scores = sampler.scores(row, sequence.tokens, position)
                 token = rule.choose(scores, position, None)
-                drafts[model] = [Proposal(token, rule.confidence(scores, position), row, scores)]
+                drafts[model] = [proposal_of(token, row, scores, rule.beliefs(scores, position))]
             for pair in combinations(drafts, 2):
                 draft, [own] = drafts[pair[0]], drafts[pair[1]]
                 token = rule.choose(own.scores, position, draft[0] if draft else None)
                 verdict = judge(pair, draft, [own._replace(token=token)], request.sampling)
                 record = profile.observed(*pair, band(request.sampling.temperature))
-                record.observe(verdict.offered, verdict.outcomes, verdict.divergences, window)
+                record.observe(verdict.offered, verdict.outcomes, verdict.divergences, weight)
             rule.forget(position + 1)
 
 
@@ -120,7 +120,7 @@ class Prober:
         sequence.adopt_prefix()
         job = Job(
             compare(
-                self._pool, self._profile, sequence, generation.request, tokens[split:], _WINDOW
+                self._pool, self._profile, sequence, generation.request, tokens[split:], _WEIGHT
             )
         )
         self._under_way = job, sequence

@@ -61,9 +61,8 @@ class Scheduler:
         self.options = options
         # The classical rule is exact only if a length does not depend on the tokens drawn.
         blind = pool.spec.rule == "classical" and options.length_policy == "confidence"
-        self.planner = Planner(
-            profile, "fixed" if blind else options.length_policy, options.batch_cap
-        )
+        policy = "fixed" if blind else options.length_policy
+        self.planner = Planner(profile, policy, options.batch_cap, options.branches)
         self.queue = Queue(pool.target, options.max_running)
         self.pin = Speculation()
         self.activity = Activity()

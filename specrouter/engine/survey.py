@@ -1,4 +1,4 @@
-"""A full profile of a pool: the target answers some prompts, and every model is compared on them."""
+"""A full profile of a pool: every model is compared on the target's answers to some prompts."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,8 +15,6 @@ from specrouter.kv.sequence import KvCache, Sequence
 from specrouter.models.pool import Pool
 from specrouter.routing.profile import Profile
 from specrouter.speculation import driver
-
-_NO_FORGETTING = 10**9
 
 
 def requests_for(
@@ -74,7 +72,7 @@ def survey(
         sequence = Sequence(cache, request.prompt)
         sequence.adopt_prefix()
         sequence.reserve(pool.models, len(request.prompt) + len(answer))
-        job = driver.Job(compare(pool, profile, sequence, request, answer, _NO_FORGETTING))
+        job = driver.Job(compare(pool, profile, sequence, request, answer, 1))
         driver.run([job], pool.models, lambda *_: None)
         sequence.release()
         if job.error:

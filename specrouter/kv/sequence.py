@@ -3,9 +3,17 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from specrouter.kv.pages import PagePool
 from specrouter.models.executor import PAGE_SIZE, Span
+
+
+class Branch(NamedTuple):
+    """Another token for a tentative position, to be computed beside the sequence's own."""
+
+    position: int
+    token: int
 
 
 class KvCache:
@@ -32,6 +40,7 @@ class Sequence:
         self._tables: dict[str, list[int]] = {owner: [] for owner in cache.pools}
         self._published = dict.fromkeys(cache.pools, 0)  # Pages at the start of each table.
         self._digests: list[bytes] = []
+        self._branches: dict[Branch, tuple[str, int]] = {}  # The owner, and the branch's own page.
 
     def lag(self, model: str) -> int:
         """The rows that the model's next pass must compute."""
@@ -47,10 +56,12 @@ class Sequence:
         """Drops every tentative token. Each model computes the last one again, for its logits."""
         del self.tokens[self.committed :]
         self._forget(self.committed - 1)
+        self._drop_branches()
 
     def commit(self) -> None:
         """Makes every token final, and offers the pages that are now complete to others."""
         self.committed = len(self.tokens)
+        self._drop_branches()
         if self.scope is None:
             return
         for owner, table in self._tables.items():
@@ -96,6 +107,29 @@ class Sequence:
         slots = [table[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
         return Span(self.tokens[start:end], positions, slots, table, wanted)
 
+    def branch_out(self, model: str, branches: list[Branch]) -> list[Branch]:
+        """Lends a page to each branch while there are any, until the step ends."""
+        pool = self._cache.pools[model]
+        for branch in branches[: pool.available]:
+            self._branches[branch] = model, pool.take()
+        return list(self._branches)
+
+    def branch_span(self, branch: Branch) -> Span:
+        """The branch's one row. It must follow the sequence's own span in the batch."""
+        (model, page), (index, offset) = self._branches[branch], divmod(branch.position, PAGE_SIZE)
+        table, slot = self._tables[model], page * PAGE_SIZE + offset
+        return Span(
+            [branch.token], [branch.position], [slot], [*table[:index], page], 1, table[index]
+        )
+
+    def follow(self, branch: Branch) -> None:
+        """The last token is the branch's, so its page takes the place of the sequence's own."""
+        assert (len(self.tokens) - 1, self.tokens[-1]) == branch
+        (model, page), index = self._branches[branch], branch.position // PAGE_SIZE
+        self._branches[branch] = model, self._tables[model][index]
+        self._tables[model][index] = page
+        self.advance(model, len(self.tokens))
+
     def advance(self, model: str, end: int) -> None:
         """Records a pass. The drafters that read this model's KV move with it."""
         for other, owner in self._cache.owners.items():
@@ -106,10 +140,16 @@ class Sequence:
         """Gives back every page. The committed tokens stay, and can be computed again."""
         del self.tokens[self.committed :]
         self._forget(0)
+        self._drop_branches()
         for owner, table in self._tables.items():
             while table:  # The end first, so that the start of a prefix is the last to be evicted.
                 self._cache.pools[owner].release(table.pop())
             self._published[owner] = 0
+
+    def _drop_branches(self) -> None:
+        while self._branches:
+            model, page = self._branches.popitem()[1]
+            self._cache.pools[model].release(page)
 
     def _forget(self, position: int) -> None:
         for model, computed in self.computed.items():

@@ -21,6 +21,9 @@ class Span(NamedTuple):
     slots: list[int]
     pages: list[int]
     wanted: int  # Logits come back for this many rows, the last ones.
+    # If this is a page, the first row's page starts as a copy of it, with what earlier spans of
+    # the batch wrote there. So a branch reads its context in the same order as any other row.
+    fork: int = -1
 
 
 class Executor(Protocol):

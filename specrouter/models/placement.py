@@ -110,7 +110,7 @@ def count_pages(placements: list[Placement], context: int, memory: int | None, f
         memory = max(least, min(usual, (free - weights) // 2))
     if memory < least:
         raise SetupError(
-            f"--kv-memory is too small for {least // page * PAGE_SIZE} tokens of context; "
+            f"--kv-memory is too small for {min(context, least // page * PAGE_SIZE)} tokens; "
             f"raise it to {-(-least // 2**20)}MiB"
         )
     return memory // page

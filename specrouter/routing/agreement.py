@@ -8,7 +8,12 @@ from itertools import pairwise
 TEMPERATURES = (0.0, 0.3, 0.8, 1.5)  # Agreement is kept for each of these.
 CONFIDENCES = (0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.83, 0.9, 0.97)  # The edges between bins.
 
-WINDOW = 400  # Observations that an average remembers.
+# Observations that an average remembers. It is long because only the running pair is observed: a
+# short one would follow each hard passage, and make the idle drafters look better than they are.
+WINDOW = 1500
+# When the latest observations differ from the average by more than any passage explains, the
+# traffic has changed, and the average starts again from them.
+_RECENT, _SHIFT = 48, 0.35
 GUESS_WEIGHT = 6  # Observations that a guess is worth.
 
 
@@ -19,14 +24,14 @@ def band(temperature: float) -> float:
 
 @dataclass
 class Average:
-    """A plain mean until it holds `window` observations, and an exponential one from then on."""
+    """A plain mean until it holds WINDOW observations, and an exponential one from then on."""
 
     value: float = 0.0
     weight: float = 0.0
 
-    def add(self, observation: float, window: int = WINDOW) -> None:
-        self.weight = min(self.weight + 1, window)
-        self.value += (observation - self.value) / self.weight
+    def add(self, observation: float, weight: int = 1) -> None:
+        self.weight = min(self.weight + weight, WINDOW)
+        self.value += (observation - self.value) * weight / self.weight
 
 
 def _trusting() -> list[Average]:
@@ -43,6 +48,9 @@ class Agreement:
     total_variation: Average = field(default_factory=Average)
     kl: Average = field(default_factory=Average)
 
+    def __post_init__(self) -> None:
+        self._recent = self.acceptance.value
+
     def chance(self, confidence: float) -> float:
         """The acceptance of tokens proposed with this confidence."""
         return self.by_confidence[bisect(CONFIDENCES, confidence)].value
@@ -52,12 +60,17 @@ class Agreement:
         offered: bool,
         outcomes: Iterable[tuple[float, bool]],
         divergences: Iterable[tuple[float, float]] = (),
-        window: int = WINDOW,
+        weight: int = 1,
     ) -> None:
-        self.offers.add(offered, window)
+        self.offers.add(offered, weight)
         for confidence, accepted in outcomes:
-            self.acceptance.add(accepted, window)
-            self.by_confidence[bisect(CONFIDENCES, confidence)].add(accepted, window)
+            self.acceptance.add(accepted, weight)
+            self.by_confidence[bisect(CONFIDENCES, confidence)].add(accepted, weight)
+            self._recent += (accepted - self._recent) * weight / _RECENT
+        if self.acceptance.weight > _RECENT and abs(self._recent - self.acceptance.value) > _SHIFT:
+            self.acceptance.value = self._recent
+            for average in (self.acceptance, *self.by_confidence):
+                average.weight = min(average.weight, GUESS_WEIGHT)
         for total_variation, kl in divergences:
-            self.total_variation.add(total_variation, window)
-            self.kl.add(kl, window)
+            self.total_variation.add(total_variation, weight)
+            self.kl.add(kl, weight)

@@ -14,6 +14,7 @@ ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 128, 512)
 
 _LEVEL_RATE = 0.08  # The share of an error that moves the whole curve.
 _SHAPE_RATE = 0.08  # The share that moves only the terms that took part.
+_CONTEXT_RATE = 0.2  # The same for the terms of context, which start as estimates.
 _LARGEST_ERROR = 0.5  # In log space. One stall must not rewrite the curve.
 
 
@@ -44,8 +45,8 @@ class Latency:
         predicted = float(self.predict(*shape))
         error = max(-_LARGEST_ERROR, min(_LARGEST_ERROR, math.log(ms / predicted)))
 
-        def factor(part: float) -> float:
-            return math.exp(error * (_LEVEL_RATE + _SHAPE_RATE * part / predicted))
+        def factor(part: float, rate: float = _SHAPE_RATE) -> float:
+            return math.exp(error * (_LEVEL_RATE + rate * math.sqrt(part / predicted)))
 
         place = float(np.interp(shape.rows, ROWS, range(len(ROWS))))
         nearest, base = round(place), float(self.predict(shape.rows))
@@ -53,6 +54,6 @@ class Latency:
         self.by_rows = [
             (min if i < nearest else max)(t, curve[nearest]) for i, t in enumerate(curve)
         ]
-        self.per_context *= factor(self.per_context * shape.context)
-        self.per_score *= factor(self.per_score * shape.scores)
+        self.per_context *= factor(self.per_context * shape.context, _CONTEXT_RATE)
+        self.per_score *= factor(self.per_score * shape.scores, _CONTEXT_RATE)
         return error

@@ -3,18 +3,30 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from specrouter.routing.agreement import Agreement
-from specrouter.routing.cost import tokens_per_step
 from specrouter.routing.latency import Numbers
 
 # fixed: the length that is best on average. dsde: `dsde_length`. confidence: `ConfidencePace`.
 POLICIES = ("confidence", "fixed", "dsde")
 
+_RUNNER_UP_TRUST = 0.9  # Some rejections are for tokens that the drafter never considered.
+_ROW_FLOOR = 0.01  # No row is free, even where the measured curve is flat. In target passes.
 _DSDE_LEAST, _DSDE_MOST = 2, 8
 _DSDE_DECAY = 0.85
+
+
+class Guess(Protocol):
+    """What a length policy sees of a drafted token."""
+
+    @property
+    def confidence(self) -> float: ...
+
+    @property
+    def runners_up(self) -> Sequence[tuple[int, float]]: ...
 
 
 @dataclass(frozen=True)
@@ -26,18 +38,34 @@ class ConfidencePace:
     token_ms: float  # What one token is worth: the time that it takes otherwise.
     draft_ms: float
     verify_ms: Numbers
+    branches: bool = True  # Whether spare rows go to runners-up.
 
-    def worth_extending(self, confidences: list[float]) -> bool:
-        count = len(confidences)
+    def worth_extending(self, draft: Sequence[Guess]) -> bool:
+        count = len(draft)
         if count + 1 >= len(self.verify_ms):
             return False
-        survival = math.prod(map(self.pair.chance, confidences)) * self.acceptance
+        survival = math.prod(self.pair.chance(guess.confidence) for guess in draft)
         cost = self.draft_ms + self.verify_ms[count + 1] - self.verify_ms[count]
-        return bool(survival * self.token_ms > cost)
+        return bool(survival * self.acceptance * self.token_ms > cost)
 
-    def worth_verifying(self, confidences: list[float]) -> int:
-        tokens = tokens_per_step(np.array([self.pair.chance(c) for c in confidences]))
-        return int((tokens * self.token_ms - self.verify_ms[: len(tokens)]).argmax())
+    def worth_verifying(self, draft: Sequence[Guess]) -> tuple[int, list[tuple[int, int]]]:
+        """Gives rows to the likeliest tokens. None is likelier than the token before it, so every
+        choice brings its own context along."""
+        rows: list[tuple[float, int, int | None]] = []  # The chance, the place, and any runner-up.
+        survival = 1.0
+        for place, guess in enumerate(draft):
+            chance = self.pair.chance(guess.confidence)
+            rows.append((survival * chance, place, None))
+            for token, confidence in guess.runners_up if self.branches else ():
+                share = min(1, confidence / (1 - guess.confidence)) * _RUNNER_UP_TRUST
+                rows.append((survival * (1 - chance) * share, place, token))
+            survival *= chance
+        rows = sorted(rows, key=lambda row: -row[0])[: len(self.verify_ms) - 1]
+        saved = np.cumsum([0, *(row[0] for row in rows)]) * self.token_ms
+        cost = self.verify_ms[: len(saved)] + _ROW_FLOOR * self.verify_ms[0] * np.arange(len(saved))
+        rows = rows[: int((saved - cost).argmax())]
+        branches = [(place, token) for _, place, token in rows if token is not None]
+        return len(rows) - len(branches), branches
 
 
 def dsde_length(kl: Sequence[float]) -> int:
@@ -46,7 +74,7 @@ def dsde_length(kl: Sequence[float]) -> int:
         return _DSDE_LEAST
     scale = math.expm1(min(2 * kl[-1], 50))
     overall = _variance(kl[-30:])
-    penalty = scale * (_variance(kl[-10:]) / overall if overall > 0 else 1)
+    penalty = scale * (_variance(kl[-10:]) / overall if overall > 1e-12 else 1)
     return round(max(0, 1 - penalty) * (_DSDE_MOST - _DSDE_LEAST) + _DSDE_LEAST)
 
 

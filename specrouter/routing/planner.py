@@ -50,17 +50,21 @@ class Situation:
 
 
 class Planner:
-    def __init__(self, profile: Profile, policy: str = "confidence", cap: bool = True) -> None:
+    def __init__(
+        self, profile: Profile, policy: str = "confidence", cap: bool = True, branches: bool = True
+    ) -> None:
         self.profile = profile
         self.policy = policy
         self.cap = cap
+        self.branches = branches
         graph: nx.DiGraph[str] = nx.DiGraph(combinations([NGRAM, *profile.latencies], 2))
-        self.chains: list[Chain] = [
+        chains = [
             tuple(path)
             for drafter in graph
             if drafter != profile.target
             for path in nx.all_simple_paths(graph, drafter, profile.target, _DEEPEST - 1)
         ]
+        self.chains: list[Chain] = sorted(chains, key=len)  # So that the shorter wins a tie.
         self._costs: dict[tuple[float, Load], Costs] = {}
         self._costed_at = profile.observed_ms
 
@@ -168,7 +172,8 @@ class Planner:
             length = dsde_length(list(s.history.kl))
         elif self.policy == "confidence":
             top = chain[-2]
-            pace = ConfidencePace(pairs[top], alphas[top], token_ms, drafting[best, k] / k, now)
+            draft_ms = drafting[best, k] / k
+            pace = ConfidencePace(pairs[top], alphas[top], token_ms, draft_ms, now, self.branches)
         inner = way.inner_lengths[int(way.ms[:, length].argmin())]
         return gains[best, k], Plan(chain, (*inner, length), token_ms, pace)
 

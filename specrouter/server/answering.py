@@ -21,7 +21,7 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 class Answer(Response):
     """Generates while it responds, and stops generating when the client leaves.
 
-    Outputs queue here, at most `max_tokens` for a choice, so a slow reader never holds up the engine.
+    Outputs queue here, bounded by `max_tokens`, so a slow reader never holds up the engine.
     """
 
     def __init__(self, engine: Engine, requests: list[Request], reply: Reply, stream: bool) -> None:

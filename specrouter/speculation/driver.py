@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specrouter.kv.sequence import Sequence
+from specrouter.kv.sequence import Branch, Sequence
 from specrouter.models.executor import Array, Span
 from specrouter.models.pool import Model
 
@@ -18,6 +18,11 @@ class Call(NamedTuple):
     model: str
     end: int
     wanted: int = 0
+    branches: tuple[Branch, ...] = ()  # Each adds one more row, after the wanted ones.
+
+    def spans(self) -> list[Span]:
+        own = self.sequence.span(self.model, self.end, self.wanted)
+        return [own, *map(self.sequence.branch_span, self.branches)]
 
 
 @dataclass(eq=False)
@@ -58,7 +63,7 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
     """One pass. A failure falls on the jobs that cause it, and on no other."""
     began = time.perf_counter()
     try:
-        spans = [call.sequence.span(call.model, call.end, call.wanted) for _, call in batch]
+        spans = [span for _, call in batch for span in call.spans()]
         logits = model.forward(spans)
     except Exception as error:
         if len(batch) == 1:
@@ -69,8 +74,8 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
         return
     first = 0
     for job, call in batch:
-        rows = logits[first : first + call.wanted]
-        first += call.wanted
+        rows = logits[first : first + call.wanted + len(call.branches)]
+        first += len(rows)
         if call.wanted and not math.isfinite(float(rows.max())):
             job.fail(FloatingPointError(f"{call.model} gave logits that are not finite"))
         else:

@@ -7,6 +7,8 @@ from specrouter.models.executor import Array
 from specrouter.speculation.noise import gumbel, key_of, uniform
 from specrouter.speculation.sampling import Sampling
 
+_RUNNER_UP = 0.04  # The least confidence that is worth a row of the target.
+
 
 class Proposal(NamedTuple):
     """A tentative token, as the highest level that has seen it left it."""
@@ -15,14 +17,15 @@ class Proposal(NamedTuple):
     confidence: float  # In [0, 1]. The planner learns what acceptance each value stands for.
     logits: Array | None = None  # None for a lookup, which is certain of its token.
     scores: Array | None = None
+    runners_up: tuple[tuple[int, float], ...] = ()  # Other likely tokens, with their confidences.
 
 
 class Rule(Protocol):
     def choose(self, scores: Array, position: int, proposal: Proposal | None) -> int:
         """This level's token. The proposal is accepted if it is the same."""
 
-    def confidence(self, scores: Array, position: int) -> float:
-        """How sure a drafter is of its choice."""
+    def beliefs(self, scores: Array, position: int) -> Array:
+        """A drafter's confidence, for each token, that the next level will choose it."""
 
     def forget(self, committed: int) -> None:
         """Drops what is kept for positions below `committed`."""
@@ -42,11 +45,11 @@ class SharedNoise:
     def choose(self, scores: Array, position: int, proposal: Proposal | None) -> int:
         return int(self._noisy(scores, position).argmax())
 
-    def confidence(self, scores: Array, position: int) -> float:
+    def beliefs(self, scores: Array, position: int) -> Array:
         # On the scale of logits, the winner's lead says how large an error it would survive.
         if not self._sampling.greedy:
             scores = self._noisy(scores, position) * self._sampling.temperature
-        return 1 / float(namespace(scores).exp(scores - scores.max()).sum())
+        return softmax(scores)
 
     def forget(self, committed: int) -> None:
         self._noise = {at: noise for at, noise in self._noise.items() if at >= committed}
@@ -86,8 +89,8 @@ class Classical:
             p = residual if float(residual.max()) > 0 else p
         return int((p * xp.exp(gumbel(self._fresh(), p))).argmax())
 
-    def confidence(self, scores: Array, position: int) -> float:
-        return float(softmax(scores).max())
+    def beliefs(self, scores: Array, position: int) -> Array:
+        return softmax(scores)
 
     def forget(self, committed: int) -> None:
         pass
@@ -95,6 +98,14 @@ class Classical:
     def _fresh(self) -> int:
         self._draws += 1
         return key_of(*self._stream, self._draws)
+
+
+def proposal_of(token: int, logits: Array, scores: Array, beliefs: Array) -> Proposal:
+    """A drafter's token, with how sure it is and what else it might have said."""
+    likely = namespace(beliefs).where(beliefs > _RUNNER_UP)[0]
+    others = zip(likely.tolist(), beliefs[likely].tolist(), strict=True)
+    runners_up = tuple((other, belief) for other, belief in others if other != token)
+    return Proposal(token, float(beliefs.max()), logits, scores, runners_up)
 
 
 def make_rule(name: str, sampling: Sampling, choice: int) -> Rule:

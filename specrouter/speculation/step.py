@@ -9,12 +9,12 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from specrouter.kv.sequence import Sequence
+from specrouter.kv.sequence import Branch, Sequence
 from specrouter.models.executor import Array
 from specrouter.names import Chain
 from specrouter.speculation.driver import Call
 from specrouter.speculation.lookup import Lookup
-from specrouter.speculation.rules import Proposal, Rule
+from specrouter.speculation.rules import Proposal, Rule, proposal_of
 from specrouter.speculation.sampling import Sampler
 from specrouter.speculation.verdict import Verdict, judge
 
@@ -22,11 +22,12 @@ Proposing = Generator[Call, Array, list[Proposal]]
 
 
 class Pace(Protocol):
-    """Decides, from the confidences of a draft so far, how much of it the target will see."""
+    """Decides, from a draft's confidences, how much of it the target will see."""
 
-    def worth_extending(self, confidences: list[float]) -> bool: ...
+    def worth_extending(self, draft: list[Proposal]) -> bool: ...
 
-    def worth_verifying(self, confidences: list[float]) -> int: ...
+    def worth_verifying(self, draft: list[Proposal]) -> tuple[int, list[tuple[int, int]]]:
+        """How many of its tokens, and which runners-up, each as (place in the draft, token)."""
 
 
 @dataclass
@@ -47,14 +48,16 @@ class Step:
 
     def run(self) -> Generator[Call, Array, None]:
         """Appends the target's next tokens to the sequence, still tentative."""
-        top, draft = len(self.chain) - 1, None
-        if top and self.lengths[-1]:
-            draft = yield from self._propose(top - 1, self.lengths[-1], self.pace)
-            confidences = [proposal.confidence for proposal in draft]
-            self.drafted = self.pace.worth_verifying(confidences) if self.pace else len(draft)
-        self.chosen = yield from self._verify(top, draft, self.drafted)
-        if draft:
-            self.accepted = sum(agreed for _, agreed in self.verdicts[-1].outcomes[: self.drafted])
+        top, start = len(self.chain) - 1, len(self.sequence.tokens)
+        if not (top and self.lengths[-1]):
+            self.chosen = yield from self._verify(top)
+            return
+        draft = yield from self._propose(top - 1, self.lengths[-1], self.pace)
+        count, others = self.pace.worth_verifying(draft) if self.pace else (len(draft), [])
+        wished = [Branch(start + place, token) for place, token in others]
+        branches = self.sequence.branch_out(self.chain[top], wished)
+        self.chosen = yield from self._verify(top, draft, count, tuple(branches))
+        self.drafted = count + len(branches)
 
     def _propose(self, level: int, most: int, pace: Pace | None = None) -> Proposing:
         """Appends up to `most` tokens, as the drafter at `level` would choose them."""
@@ -68,34 +71,50 @@ class Step:
             room = min(self.lengths[level - 1], most - len(own) - 1) if level else 0
             draft = (yield from self._propose(level - 1, room)) if room else None
             own += yield from self._verify(level, draft, len(draft or ()))
-            if own[-1].token in self.sampler.end_tokens:
-                break
-            if pace and not pace.worth_extending([proposal.confidence for proposal in own]):
+            if own[-1].token in self.sampler.end_tokens or (pace and not pace.worth_extending(own)):
                 break
         return own
 
-    def _verify(self, level: int, draft: list[Proposal] | None, count: int) -> Proposing:
+    def _verify(
+        self,
+        level: int,
+        draft: list[Proposal] | None = None,
+        count: int = 0,
+        branches: tuple[Branch, ...] = (),
+    ) -> Proposing:
         """Replaces the draft by this level's tokens: those of its first `count` that the level
-        accepts, and then one more, recovered from a rejection or a bonus after none."""
+        accepts, then one more, recovered from a rejection or a bonus after none."""
         sequence, proposals = self.sequence, draft or []
         start = len(sequence.tokens) - len(proposals)
         sequence.rollback(start + count)
-        rows = yield Call(sequence, self.chain[level], start + count, wanted=count + 1)
+        rows = yield Call(sequence, self.chain[level], start + count, count + 1, branches)
 
-        chosen, is_target = list[Proposal](), level == len(self.chain) - 1
-        for logits, proposal in zip(rows, [*proposals[:count], None], strict=True):
-            position = start + len(chosen)
-            scores = self.sampler.scores(logits, sequence.tokens, position)
-            token = self.rule.choose(scores, position, proposal)
-            confidence = 1.0 if is_target else self.rule.confidence(scores, position)
-            chosen.append(Proposal(token, confidence, logits, scores))
-            if proposal is None or token != proposal.token or token in self.sampler.end_tokens:
+        chosen, self.accepted = list[Proposal](), 0
+        for logits, proposal in zip(rows, [*proposals[:count], None], strict=False):
+            chosen.append(self._choose(level, logits, start + len(chosen), proposal))
+            agreed = proposal is not None and chosen[-1].token == proposal.token
+            self.accepted += agreed
+            if not agreed or chosen[-1].token in self.sampler.end_tokens:
                 break
-        sequence.rollback(position)
-        sequence.tokens.append(token)
+        last = Branch(start + len(chosen) - 1, chosen[-1].token)
+        sequence.rollback(last.position)
+        sequence.tokens.append(last.token)
 
+        if last in branches and last.token not in self.sampler.end_tokens:
+            sequence.follow(last)  # A runner-up was right, and its row gives the token after it.
+            logits = rows[count + 1 + branches.index(last)]
+            chosen.append(self._choose(level, logits, last.position + 1, None))
+            sequence.tokens.append(chosen[-1].token)
+            self.accepted += 1
         if draft is not None:
             pair = (self.chain[level - 1], self.chain[level])
             sampling = self.sampler.sampling if self.measure else None
             self.verdicts.append(judge(pair, draft, chosen, sampling))
         return chosen
+
+    def _choose(self, level: int, logits: Array, position: int, below: Proposal | None) -> Proposal:
+        scores = self.sampler.scores(logits, self.sequence.tokens, position)
+        token = self.rule.choose(scores, position, below)
+        if level == len(self.chain) - 1:
+            return Proposal(token, 1.0, logits)
+        return proposal_of(token, logits, scores, self.rule.beliefs(scores, position))

@@ -52,16 +52,21 @@ class Batch:
         self.positions = tensor([position for span in spans for position in span.positions])
         self.slots = tensor([slot for span in spans for slot in span.slots])
         self.sequences = []
-        wanted: list[int] = []
+        wanted, copied, copies = list[int](), list[int](), list[int]()
         end = 0
         for span in spans:
             rows = slice(end, end + len(span.tokens))
             end = rows.stop
             seen = torch.arange(max(span.positions) + 1, device=device)
             context = tensor(span.pages)[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
+            if span.fork >= 0:
+                page, offset = divmod(span.slots[0], PAGE_SIZE)
+                copied += range(span.fork * PAGE_SIZE, span.fork * PAGE_SIZE + offset)
+                copies += range(page * PAGE_SIZE, page * PAGE_SIZE + offset)
             self.sequences.append(_Sequence(rows, context, self.positions[rows, None] - seen))
             wanted += range(end - span.wanted, end)
         self.wanted = tensor(wanted)
+        self.forks = (tensor(copied), tensor(copies)) if copied else None  # Slots: from, to.
 
 
 def paged_attention(
@@ -78,12 +83,15 @@ def paged_attention(
     s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """transformers passes no mask to a custom function, so causality and windows are applied here."""
+    """transformers passes a custom function no mask, so this applies causality and windows."""
     if softcap is not None or s_aux is not None:
         raise NotImplementedError("its attention has a soft cap or sinks")
     keys, values = paged_batch.store.write(
         module.layer_idx, paged_batch.slots, key[0].transpose(0, 1), value[0].transpose(0, 1)
     )
+    if paged_batch.forks:
+        copied, copies = paged_batch.forks
+        keys[copies], values[copies] = keys[copied], values[copied]
     mixed = []
     for sequence in paged_batch.sequences:
         visible = sequence.age >= 0

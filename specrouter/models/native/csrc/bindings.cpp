@@ -20,7 +20,8 @@ using Gains = std::vector<float>;
 using Shared = std::shared_ptr<Matrix>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& parts, Format format) {
+void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& parts,
+          Format format) {
   require(!parts.empty(), "a matrix needs at least one part");
   size_t row_bytes = parts[0].shape(1), item = format == Format::float32 ? 4 : 2;
   std::vector<const std::byte*> rows;
@@ -52,12 +53,13 @@ void assemble(Model* self, std::shared_ptr<Cpu> cpu, std::shared_ptr<KvStore> st
   new (self) Model(std::move(cpu), std::move(weights), std::move(store));
 }
 
-Logits forward(Model& model, std::vector<std::tuple<Indices, Indices, Indices, Indices, int>> batch) {
+Logits forward(Model& model,
+               std::vector<std::tuple<Indices, Indices, Indices, Indices, int, int>> batch) {
   std::vector<Span> spans;
   size_t rows = 0;
-  for (auto& [tokens, positions, slots, pages, wanted] : batch) {
-    spans.push_back(
-        {std::move(tokens), std::move(positions), std::move(slots), std::move(pages), wanted});
+  for (auto& [tokens, positions, slots, pages, wanted, fork] : batch) {
+    spans.push_back({std::move(tokens), std::move(positions), std::move(slots), std::move(pages),
+                     wanted, fork});
     rows += wanted;
   }
   std::unique_ptr<float[]> logits;

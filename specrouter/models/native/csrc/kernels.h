@@ -11,9 +11,9 @@ namespace specrouter {
 
 enum class Format { float32, bfloat16, float16, int8, int4 };
 
-constexpr int kBlock = 32;       // Inputs that share a quantisation scale; widths are multiples.
-constexpr int kPageSize = 16;    // Positions in a KV page.
-constexpr int kQueryTile = 6;    // Queries that share one read of the keys and values.
+constexpr int kBlock = 32;         // Inputs that share a quantisation scale; widths are multiples.
+constexpr int kPageSize = 16;      // Positions in a KV page.
+constexpr int kQueryTile = 6;      // Queries that share one read of the keys and values.
 constexpr int kScorePadding = 64;  // Floats that attention may write past a row of scores.
 constexpr int kPrefetchBytes = 4096;  // How far ahead of a stream of weights to ask for memory.
 

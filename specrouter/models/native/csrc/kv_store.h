@@ -18,6 +18,8 @@ class KvStore {
     memory_ = Memory(pages * page_stride() * sizeof(uint16_t));
   }
 
+  size_t head_size() const { return size_t(2) * kPageSize * dim; }
+
   // One head of padding keeps the same head of successive pages out of the same cache sets.
   size_t page_stride() const { return (size_t(layers) * heads + 1) * head_size(); }
 
@@ -29,8 +31,6 @@ class KvStore {
   const int pages, layers, heads, dim;
 
  private:
-  size_t head_size() const { return size_t(2) * kPageSize * dim; }
-
   Memory memory_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 namespace specrouter {
 
@@ -68,7 +69,8 @@ void Model::check(const Span& span) const {
           "a span needs one position and one slot per token");
   require(span.wanted >= 0 && size_t(span.wanted) <= rows, "more rows are wanted than were given");
   require(below(span.tokens, weights_.embedding->outputs()), "a token is outside the vocabulary");
-  require(below(span.pages, store_->pages), "a page is outside the KV store");
+  require(below(span.pages, store_->pages) && span.fork < store_->pages,
+          "a page is outside the KV store");
   require(below(span.slots, size_t(store_->pages) * kPageSize), "a slot is outside the KV store");
   require(below(span.positions, span.pages.size() * kPageSize), "a position is past its pages");
 }
@@ -80,7 +82,8 @@ void Model::begin(const std::vector<Span>& spans) {
     check(span);
     for (int i = 0, count = int(span.tokens.size()); i < count; ++i) {
       bool wanted = i >= count - span.wanted;
-      rows_.push_back({&span, span.tokens[i], span.positions[i], span.slots[i], wanted});
+      rows_.push_back({&span, span.tokens[i], span.positions[i], span.slots[i], wanted,
+                       i == 0 ? span.fork : -1});
     }
   }
   size_t dim = store_->dim;
@@ -109,9 +112,12 @@ void Model::rotate_and_store(int layer) {
         kernels.rotate(queries + q * dim, cosines, cosines + dim / 2, dim);
       }
       kernels.rotate(key, cosines, cosines + dim / 2, dim);
-      int slot = rows_[row].slot;
-      kernels.store(key, key + store_->heads * dim, dim,
-                    store_->head(slot / kPageSize, layer, head), slot % kPageSize);
+      int slot = rows_[row].slot, fork = rows_[row].fork;
+      uint16_t* page = store_->head(slot / kPageSize, layer, head);
+      if (fork >= 0) {
+        std::memmove(page, store_->head(fork, layer, head), store_->head_size() * sizeof *page);
+      }
+      kernels.store(key, key + store_->heads * dim, dim, page, slot % kPageSize);
     }
   });
 }

@@ -23,10 +23,11 @@ struct Weights {
 };
 
 // The rows of one sequence. Row i writes its keys and values to slots[i] and attends to positions
-// [0, positions[i]] of `pages`. Logits come back for the last `wanted` rows.
+// [0, positions[i]] of `pages`. Logits come back for the last `wanted` rows. If `fork` is a page,
+// the first row's page starts as a copy of it, with what earlier spans of the batch wrote there.
 struct Span {
   std::vector<int> tokens, positions, slots, pages;
-  int wanted;
+  int wanted, fork;
 };
 
 class Model {
@@ -44,6 +45,7 @@ class Model {
     const Span* span;
     int token, position, slot;
     bool wanted;
+    int fork;
   };
 
   void check(const Span& span) const;

@@ -95,7 +95,8 @@ INLINE void mix(const Attention& a, int length, size_t stride, const float* tota
     }
   }
   UNROLL for (int q = 0; q < Count; ++q) {
-    UNROLL for (int v = 0; v < Vectors; ++v) save(a.out[q] + d + v * kLanes, sums[q][v] / totals[q]);
+    UNROLL for (int v = 0; v < Vectors; ++v)
+        save(a.out[q] + d + v * kLanes, sums[q][v] / totals[q]);
   }
 }
 

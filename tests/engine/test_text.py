@@ -1,0 +1,32 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specrouter.engine.checks import build_request
+from specrouter.engine.text import TextStream
+
+texts = st.text("ab €😀", max_size=20)
+
+
+def pieces(pool, text, **settings):
+    stream, sent = TextStream(pool.tokenizer, build_request(pool, "é", **settings)), []
+    for token in pool.tokenizer.encode(text):
+        sent.append(stream.push(token))
+        if stream.stopped:
+            break
+    return [*sent, stream.flush()]
+
+
+@given(texts, st.lists(st.text("ab €😀", min_size=1, max_size=3), max_size=3), st.booleans())
+def test_the_stream_is_the_text_up_to_the_stop_that_ends_first(pool, text, stops, include):
+    found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+    expected = text[: min(found)[0 if include else 1]] if found else text
+    assert "".join(pieces(pool, text, stop=stops, include_stop_str_in_output=include)) == expected
+
+
+def test_only_half_a_character_and_the_start_of_a_stop_wait(pool):
+    assert pieces(pool, "a€xyx", stop="xz") == ["a", "", "", "€", "", "xy", "", "x"]
+
+
+def test_special_tokens_are_shown_only_when_asked_for(pool):
+    assert "".join(pieces(pool, "a<s>b")) == "ab"
+    assert "".join(pieces(pool, "a<s>b", skip_special_tokens=False)) == "a<s>b"

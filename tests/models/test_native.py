@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+from specrouter.models.checkpoint import Checkpoint
+from specrouter.models.executor import Span
+from specrouter.models.native import _core
+from specrouter.models.native.executor import NativeExecutor, open_cpu
+from tests import tiny
+
+every_set = pytest.mark.parametrize("instruction_set", _core.instruction_sets())
+TOKENS = np.random.default_rng(0).integers(tiny.VOCABULARY, size=150).tolist()
+PAGES = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
+
+
+def load(folder, instruction_set, quantization="none", threads=2):
+    cpu, _ = open_cpu(threads, instruction_set)
+    return NativeExecutor.load(Checkpoint(str(folder)), quantization, 32, cpu)
+
+
+def error(logits, expected):
+    """The worst row's, relative to the spread of its logits."""
+    return (np.sqrt(((logits - expected) ** 2).mean(axis=1)) / expected.std(axis=1)).max()
+
+
+def stock(model, tokens):
+    with torch.inference_mode():
+        return model.float()(torch.tensor([tokens])).logits[0].numpy()
+
+
+@every_set
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"num_key_value_heads": 4, "tie_word_embeddings": True},
+        {
+            "num_attention_heads": 14,
+            "num_key_value_heads": 2,
+            "head_dim": 80,
+            "hidden_size": 224,
+            "initializer_range": 0.05,
+        },
+    ],
+    ids=["grouped", "tied", "wide-heads"],
+)
+def test_logits_agree_with_transformers(tmp_path, instruction_set, dtype, shape):
+    tiny.model(**shape).to(dtype).save_pretrained(tmp_path, max_shard_size="200KB")
+    logits = load(tmp_path, instruction_set).forward([tiny.span(TOKENS, 0, 150, PAGES)])
+    expected = stock(AutoModelForCausalLM.from_pretrained(tmp_path), TOKENS)
+    # Keys and values are float16 (11 bits). One instruction set also rounds inputs to 8 bits.
+    rounds_inputs = instruction_set == "avx512_bf16" and dtype == torch.bfloat16
+    assert error(logits, expected) < (0.05 if rounds_inputs else 0.005)
+
+
+@pytest.fixture(scope="module")
+def real():
+    checkpoint = Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
+    text = "The lighthouse stood on a rock two miles from the shore, and its keeper rowed out "
+    tokens = checkpoint.tokenizer.encode(text + "every Monday with bread, oil and the week's news.")
+    return (
+        checkpoint,
+        tokens,
+        stock(AutoModelForCausalLM.from_pretrained(checkpoint.folder), tokens),
+    )
+
+
+@every_set
+def test_the_real_135m_agrees_with_transformers(real, instruction_set):
+    checkpoint, tokens, expected = real
+    logits = load(checkpoint.folder, instruction_set).forward(
+        [tiny.span(tokens, 0, len(tokens), PAGES)]
+    )
+    assert error(logits, expected) < (0.05 if instruction_set == "avx512_bf16" else 0.01)
+    chosen = np.take_along_axis(expected, logits.argmax(axis=1)[:, None], axis=1)[:, 0]
+    assert (expected.max(axis=1) - chosen).max() < 0.05  # Only a near-tie may flip.
+
+
+@every_set
+# Rounding costs each of 13 products about 0.8% in int8, and those errors add in quadrature.
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.008 * 13**0.5), ("int4", 0.25)])
+def test_quantised_logits_stay_close(tmp_path, instruction_set, quantization, most):
+    model = tiny.model(initializer_range=0.03)
+    model.save_pretrained(tmp_path)
+    logits = load(tmp_path, instruction_set, quantization).forward(
+        [tiny.span(TOKENS, 0, 150, PAGES)]
+    )
+    assert most / 10 < error(logits, stock(model, TOKENS)) < most
+
+
+@every_set
+@pytest.mark.parametrize("stored", ["float32", "bfloat16", "float16", "int8", "int4"])
+def test_a_row_has_the_same_bits_in_any_company(tmp_path, instruction_set, stored):
+    tiny.model().to(getattr(torch, stored if "float" in stored else "bfloat16")).save_pretrained(
+        tmp_path
+    )
+    quantization = stored if "int" in stored else "none"
+    executors = {n: load(tmp_path, instruction_set, quantization, n) for n in (1, 2, 5)}
+    alone = np.concatenate(
+        [executors[1].forward([tiny.span(TOKENS, p, p + 1, PAGES)]) for p in range(150)]
+    )
+
+    @settings(max_examples=12)
+    @given(st.sampled_from(list(executors)), st.sets(st.integers(1, 149), max_size=8), st.randoms())
+    def check(threads, cuts, rng):
+        pages, ends = rng.sample(range(20), 10), [*sorted(cuts), 150]
+        for start, end in zip([0, *ends], ends, strict=False):
+            wanted = rng.randint(0, end - start)
+            mates = [
+                tiny.span(TOKENS[::-1], 0, rng.randint(1, 30), [p, p + 1], 0) for p in (20, 22)
+            ]
+            own = tiny.span(TOKENS, start, end, pages, wanted)
+            logits = executors[threads].forward([*mates[: rng.randint(0, 1)], own, mates[1]])
+            assert logits.tobytes() == alone[end - wanted : end].tobytes()
+
+    check()
+
+
+@every_set
+def test_a_page_spoilt_by_another_model_does_not_reach_later_rows(
+    folder, tmp_path, instruction_set
+):
+    executor, broken = load(folder / "big", instruction_set), tiny.model()
+    expected = executor.forward([tiny.span(TOKENS, 0, 5, PAGES)])
+    broken.model.embed_tokens.weight.data[:] = torch.nan
+    broken.save_pretrained(tmp_path)
+    spoiler = NativeExecutor.load(Checkpoint(str(tmp_path)), "none", 32, executor._cpu)
+    spoiler = NativeExecutor(spoiler._checkpoint, spoiler.weights, executor._store, executor._cpu)
+    assert np.isnan(spoiler.forward([tiny.span(TOKENS, 0, 16, PAGES)])).all()
+    assert np.array_equal(executor.forward([tiny.span(TOKENS, 0, 5, PAGES)]), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"tokens": [tiny.VOCABULARY]}, "vocabulary"),
+        ({"tokens": [-1]}, "vocabulary"),
+        ({"positions": [16]}, "past its pages"),
+        ({"positions": [-1]}, "past its pages"),
+        ({"positions": []}, "one position"),
+        ({"slots": [32 * 16]}, "slot is outside"),
+        ({"pages": [32]}, "page is outside"),
+        ({"fork": 32}, "page is outside"),
+        ({"wanted": 2}, "more rows"),
+        ({"wanted": -1}, "more rows"),
+    ],
+)
+def test_indices_from_python_are_checked(folder, change, cause):
+    with pytest.raises(ValueError, match=cause):
+        load(folder / "big", None).forward([Span([1], [0], [0], [0], 1)._replace(**change)])

@@ -1,0 +1,140 @@
+import shutil
+
+import pytest
+
+from specrouter import SetupError
+from specrouter.engine.checks import build_request
+from specrouter.models import machine
+from specrouter.models.pool import Pool
+from specrouter.models.pool_file import ModelSpec, choose_pool, read_pool
+from tests import tiny
+
+FILE = '[target]\nmodel = "org/big@v2"\n\n[[drafters]]\nmodel = "org/é"\nquantization = "int8"\n'
+
+
+def pool_of(target, *drafts, **options):
+    return Pool(choose_pool(None, str(target), list(map(str, drafts))), **options)
+
+
+def test_the_shipped_pools_have_their_promised_names_and_a_whole_target():
+    for name, drafters, target in (
+        (None, ["135m", "360m", "1.7b-int4"], "1.7b"),
+        ("smollm2-small", ["135m"], "360m"),
+    ):
+        spec = choose_pool(name, None, ())
+        assert [drafter.name for drafter in spec.drafters] == drafters
+        assert (spec.target.name, spec.target.quantization) == (target, "none")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        FILE.encode(),
+        FILE.encode("utf-8-sig"),
+        FILE.encode("utf-16"),
+        FILE.replace("\n", "\r\n\r\n").encode(),
+        FILE.replace("target", "Target").replace("model", "MODEL").replace("int8", "INT8").encode(),
+    ],
+)
+def test_a_pool_file_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "mine.toml").write_bytes(data)
+    spec = read_pool(tmp_path / "mine.toml")
+    assert (spec.name, spec.target) == ("mine", ModelSpec("big", "org/big@v2"))
+    assert spec.drafters == (ModelSpec("é", "org/é", "int8"),)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[target", "not valid TOML"),
+        ("", "there is no target"),
+        ("[target]\nname = 'a'", "lacks model"),
+        ("[[target]]\nmodel = 'a'", "line 1: target must be one table"),
+        (FILE.replace("quantization", "quantisation"), "line 6: .* did you mean 'quantization'"),
+        (FILE.replace("int8", "int3"), "line 6: quantization is 'int3'; use none, int8, int4"),
+        (FILE + "name = 'big'", "the name 'big' is taken"),
+        (FILE + "name = 'ngram'", "the name 'ngram' is taken"),
+        (FILE + "layers = 2", "line 7: layers needs from_target"),
+        (FILE + "from_target = true", "takes its model from the target"),
+        ("version = 2\n" + FILE, "format version 2"),
+        ("drafters = [1]\n[target]\nmodel = 'a'", "drafters must be a list of tables"),
+    ],
+)
+def test_a_broken_pool_file_names_the_cause(tmp_path, text, message):
+    (tmp_path / "pool.toml").write_text(text)
+    with pytest.raises(SetupError, match=message):
+        read_pool(tmp_path / "pool.toml")
+
+
+def test_a_target_alone_gets_a_drafter_made_from_itself(folder):
+    pool = pool_of(folder / "big")
+    assert pool.kv_owners == {"big-int4": "big", "big": "big"}
+    assert pool.models["big"].executor.weights.quantization == "none"
+
+
+def test_models_are_ordered_by_the_weights_that_they_read(pool):
+    assert list(pool.models) == ["big-int4", "far", "big-2-layers", "near", "twin", "big"]
+
+
+def test_a_different_vocabulary_is_refused_with_the_token(folder, tmp_path):
+    tiny.save(tiny.model(), tmp_path, tiny.tokenizer(reverse=True))
+    with pytest.raises(SetupError, match="different vocabularies: token 2 is"):
+        pool_of(folder / "big", tmp_path)
+
+
+@pytest.mark.parametrize("padded_is_target", [True, False])
+def test_vocabularies_padded_to_different_sizes_work(folder, tmp_path, padded_is_target):
+    model = tiny.model()
+    model.resize_token_embeddings(320, mean_resizing=False)
+    folders = [folder / "big", tiny.save(model, tmp_path / "padded")]
+    pool = pool_of(*(folders[::-1] if padded_is_target else folders))
+    off, on = tiny.Bench(pool).run(
+        *(
+            build_request(pool, "abc", max_tokens=60, seed=1, ignore_eos=True, speculation=choice)
+            for choice in ("off", {"chain": list(pool.models)})
+        )
+    )
+    assert on.token_ids == off.token_ids
+    assert (max(on.token_ids) >= tiny.VOCABULARY) == padded_is_target
+    assert on.metrics.chains.keys() == {tuple(pool.models)}
+
+
+def test_too_little_memory_is_found_before_loading(folder, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 10**8)
+    with pytest.raises(SetupError, match=r"not enough memory: .* 0\.1 GB is free"):
+        pool_of(folder / "big")
+
+
+def test_the_context_is_what_the_kv_memory_holds(folder):
+    page = 2 * 3 * 2 * 16 * 2 * 16  # Keys and values × layers × heads × dim × bytes × positions.
+    assert pool_of(folder / "big", kv_memory=5 * page).context == 80
+    with pytest.raises(SetupError, match="too small for 200 tokens"):
+        pool_of(folder / "big", kv_memory=5 * page, max_model_len=200)
+    with pytest.raises(SetupError, match="holds 512 tokens"):
+        pool_of(folder / "big", max_model_len=513)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", "{", "cannot read .* as a model"),
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", "cut short", "cannot read .* as a model"),
+        ("tokenizer.json", None, "has no tokenizer"),
+    ],
+)
+def test_a_broken_model_folder_names_the_cause(folder, tmp_path, name, content, message):
+    broken = shutil.copytree(folder / "big", tmp_path / "big")
+    (broken / name).unlink()
+    if content:
+        (broken / name).write_text(content)
+    with pytest.raises(SetupError, match=message):
+        pool_of(broken)
+
+
+def test_other_architectures_go_to_torch_unless_native_is_demanded(tmp_path):
+    tiny.save(tiny.model("gpt_neox"), tmp_path)
+    assert [model.executor.backend for model in pool_of(tmp_path).models.values()] == ["torch"]
+    with pytest.raises(SetupError, match="its architecture is gpt_neox"):
+        pool_of(tmp_path, backend="native")

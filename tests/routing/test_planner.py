@@ -1,0 +1,165 @@
+import random
+from itertools import combinations, pairwise, product
+
+import numpy as np
+import pytest
+
+from specrouter.routing.agreement import Agreement, Average
+from specrouter.routing.cost import MAX_LENGTH, Costs, Load
+from specrouter.routing.history import History
+from specrouter.routing.lengths import ConfidencePace, dsde_length
+from specrouter.routing.planner import Planner, Situation
+from specrouter.speculation.rules import Proposal
+from tests.routing.simulation import Traffic, World
+
+ALONE, SMALL, MIDDLE = ("big",), ("small", "big"), ("middle", "big")
+LAGS = {"small": 1, "middle": 1}
+
+
+def usual():
+    return World(
+        {"small": (5, 0.5), "middle": (20, 3), "big": (100, 10)},
+        {SMALL: 0.75, MIDDLE: 0.8, ("small", "middle"): 0.5}
+        | {("ngram", name): 0.0 for name in ("small", "middle", "big")},
+        offers=0,
+    )
+
+
+def random_world(seed):
+    rng, names = random.Random(seed), ["small", "middle", "big"]
+    times = [*sorted(100 * 10 ** rng.uniform(-2.2, -0.1) for _ in range(2)), 100]
+    costs = {name: (ms, ms / rng.uniform(2, 20)) for name, ms in zip(names, times, strict=True)}
+    pairs = combinations(["ngram", *names], 2)
+    return World(costs, {pair: rng.uniform(0.1, 0.95) for pair in pairs}, rng.random())
+
+
+def plan(world, policy="fixed", load=None, **situation):
+    planner = Planner(world.profile(), policy)
+    return planner.plan([Situation(**{"lags": LAGS} | situation)], load or Load())[0]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_predictions_match_simulated_steps_and_the_first_plan_is_the_best(seed):
+    world = random_world(seed)
+    ranked = Planner(world.profile()).rank(0.0, Load())
+    assert len(ranked) == 8
+    simulated = [world.ms_per_token(each) for each in ranked]
+    assert [each.ms_per_token for each in ranked] == pytest.approx(simulated, rel=0.06)
+    costs = Costs(world.profile(), 0.0, Load())
+    for chain in (each.chain for each in ranked):
+        for lengths in product((1, 3, 8), repeat=len(chain) - 1):
+            assert (
+                ranked[0].ms_per_token <= Planner.predict(chain, lengths, costs).ms_per_token + 1e-9
+            )
+    pinned = Planner.predict(("small", "middle", "big"), (2, 5), costs)
+    assert pinned.ms_per_token == pytest.approx(world.ms_per_token(pinned), rel=0.06)
+
+
+def test_three_levels_are_chosen_when_they_are_best():
+    world = usual()
+    world.costs["small"] = (1, 0.1)
+    world.acceptance |= {SMALL: 0.5, MIDDLE: 0.92, ("small", "middle"): 0.8}
+    assert plan(world).chain == ("small", "middle", "big")
+
+
+def test_a_steady_world_does_not_make_the_plan_flap():
+    world = usual()
+    world.costs["middle"], world.acceptance[MIDDLE] = (5.2, 0.5), 0.75
+    chains = Traffic(world).run(400)
+    assert sum(a != b for a, b in pairwise(chains)) <= 20
+
+
+def test_a_drafter_that_stops_agreeing_is_replaced():
+    traffic = Traffic(usual())
+    assert traffic.run(100).count(SMALL) > 90
+    traffic.world.acceptance[SMALL] = 0.1
+    traffic.run(400)
+    assert traffic.run(100).count(MIDDLE) > 90
+
+
+def test_speculation_goes_off_when_no_drafter_agrees():
+    traffic = Traffic(usual())
+    traffic.world.acceptance |= {SMALL: 0, MIDDLE: 0}
+    traffic.run(1200)
+    assert traffic.run(200).count(ALONE) > 180
+
+
+def test_a_drafter_that_becomes_slow_is_replaced():
+    traffic = Traffic(usual())
+    traffic.world.costs["small"] = (60, 6)
+    traffic.run(40)
+    assert traffic.run(100).count(MIDDLE) > 90
+
+
+def test_speculation_goes_off_under_load_and_comes_back_at_once():
+    traffic = Traffic(usual())
+    traffic.requests = 32
+    assert set(traffic.run(50)) == {ALONE}
+    traffic.requests = 1
+    assert traffic.run(1) == [SMALL]
+
+
+def test_a_slower_machine_changes_predictions_but_not_the_plan():
+    traffic = Traffic(usual())
+    before = traffic.planner.rank(0.0, Load())[0].ms_per_token
+    traffic.world.costs = {name: (2 * a, 2 * b) for name, (a, b) in traffic.world.costs.items()}
+    assert traffic.run(100).count(SMALL) > 90
+    assert traffic.planner.rank(0.0, Load())[0].ms_per_token == pytest.approx(2 * before, rel=0.2)
+
+
+def test_a_request_that_rejects_everything_backs_off_and_later_tries_again():
+    world, history = usual(), History()
+    for _ in range(40):
+        history.observe("small", world.profile().agreement(*SMALL, 0.0), [(0.5, False)])
+    assert plan(world, history=history).lengths[-1:] <= (1,)
+    for _ in range(200):
+        history.fade()
+    assert plan(world, history=history).lengths == plan(world).lengths
+
+
+def test_catching_up_is_charged_against_what_remains():
+    far_behind = {"small": 2000}
+    assert plan(usual(), lags=far_behind, remaining=8).chain == ALONE
+    assert plan(usual(), lags=far_behind, remaining=500).chain == SMALL
+
+
+def test_a_lookup_is_used_only_for_a_confident_offer():
+    assert plan(usual(), offers={"ngram": [0.2] * 12}).chain == SMALL
+    assert plan(usual(), offers={"ngram": [0.99] * 12}).chain == ("ngram", "big")
+
+
+def test_a_length_never_passes_max_tokens():
+    assert plan(usual(), "confidence", remaining=3).lengths == (2,)
+    assert plan(usual(), chain=SMALL, lengths=(9,), remaining=1).lengths == (0,)
+
+
+def test_the_cap_holds_a_long_draft_to_the_mean_of_its_batch():
+    world, easy, hard = usual(), History(), History()
+    world.costs["big"] = (100, 1)
+    pair = world.profile().agreement(*SMALL, 0.0)
+    easy.observe("small", pair, [(0.5, True)] * 200)
+    hard.observe("small", pair, [(0.5, False)] * 5)
+    batch = [Situation(history=history, lags={"small": 1}) for history in (easy, hard)]
+    free, capped = (
+        [p.lengths[-1] for p in Planner(world.profile(), "fixed", cap).plan(batch, Load(2))]
+        for cap in (False, True)
+    )
+    assert capped == [-(-sum(free) // 2), free[1]]
+    assert capped[0] < free[0]
+
+
+def test_confidence_extends_a_sure_draft_and_trims_a_doubtful_one():
+    verify_ms = np.maximum(100, 25 * np.arange(1.0, MAX_LENGTH + 2))
+    pace = ConfidencePace(Agreement(Average(0.75, 1)), 0.75, 50, 5, verify_ms)
+    sure, unsure = Proposal(1, 0.99), Proposal(1, 0.3)
+    assert pace.worth_extending([sure] * 6)
+    assert not pace.worth_extending([unsure] * 2)
+    assert pace.worth_verifying([*[sure] * 5, unsure, sure]) == (5, [])
+    torn = Proposal(1, 0.5, runners_up=((7, 0.4), (8, 0.05)))
+    assert pace.worth_verifying([sure, torn, unsure]) == (2, [(1, 7)])
+
+
+def test_dsde_is_long_only_while_divergence_is_small_and_steady():
+    assert dsde_length([0.001] * 30) == 8
+    assert dsde_length([0.2] * 5) == 5  # (1 − (e^0.4 − 1)) × 6 + 2
+    assert dsde_length([0.7] * 30) == dsde_length([]) == 2

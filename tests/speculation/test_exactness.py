@@ -1,0 +1,163 @@
+"""The output is the target's own, whatever drafts for it and whatever runs beside it."""
+
+import random
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from specrouter.engine.checks import build_request, parse_speculation
+from specrouter.routing.lengths import POLICIES
+from specrouter.speculation import rules
+from specrouter.speculation.sampling import Sampler
+from tests import tiny
+
+DRAFTERS = ["big-int4", "far", "big-2-layers", "near", "twin"]
+tokens = st.integers(0, tiny.VOCABULARY - 1)
+prompts = st.builds(
+    lambda part, n: part * n, st.lists(tokens, min_size=1, max_size=20), st.integers(1, 3)
+)
+samplings = st.fixed_dictionaries(
+    {
+        "temperature": st.sampled_from([0, 0.3, 1, 1.7]),
+        "seed": st.integers(0, 99),
+        "max_tokens": st.integers(1, 40),
+    },
+    optional={
+        "top_k": st.integers(1, 50),
+        "top_p": st.floats(0.1, 1),
+        "min_p": st.floats(0, 0.5),
+        "presence_penalty": st.floats(-2, 2),
+        "frequency_penalty": st.floats(-2, 2),
+        "repetition_penalty": st.floats(0.5, 2),
+        "logit_bias": st.dictionaries(tokens, st.floats(-5, 5), max_size=5),
+        "min_tokens": st.integers(0, 20),
+        "stop": st.lists(st.sampled_from("aeXZ09"), max_size=3),
+        "stop_token_ids": st.lists(tokens, max_size=8),
+        "prediction": st.text("abc ", max_size=20),
+    },
+)
+
+
+@st.composite
+def speculations(draw):
+    models = [name for name in DRAFTERS if draw(st.booleans())]
+    chain = [*draw(st.sampled_from([[], ["ngram"], ["prediction"]])), *models, "big"]
+    lengths = [draw(st.integers(1, 9)) for _ in chain[1:]]
+    return draw(st.sampled_from([{"chain": chain, "lengths": lengths}, {"chain": chain}, "auto"]))
+
+
+batches = st.lists(st.tuples(prompts, samplings, speculations()), min_size=1, max_size=4)
+
+
+def assert_identical(pool, batch, bench, between_rounds=lambda: None):
+    expected = [
+        tiny.Bench(pool).run(build_request(pool, prompt, speculation="off", **sampling))[0]
+        for prompt, sampling, _ in batch
+    ]
+    requests = [build_request(pool, p, speculation=choice, **s) for p, s, choice in batch]
+    for request in requests:  # They join one by one, so that prompts share passes with drafts.
+        bench.add(request)
+        bench.scheduler.run_round()
+    while bench.scheduler.queue:
+        between_rounds()
+        bench.scheduler.run_round()
+    for request, alone in zip(requests, expected, strict=True):
+        output = bench.output(request)
+        assert output.token_ids == alone.token_ids, "the tokens differ"
+        assert (output.text, output.finish_reason) == (alone.text, alone.finish_reason)
+    bench.assert_no_leak()
+
+
+@settings(max_examples=200)
+@given(batch=batches, policy=st.sampled_from(POLICIES), pages=st.sampled_from([7, 10, 100]))
+def test_output_is_the_targets_for_any_chain_batch_and_sampling(pool, batch, policy, pages):
+    assert_identical(pool, batch, tiny.Bench(pool, pages, length_policy=policy))
+
+
+def noise_by_draw(patch):
+    def noisy(rule, scores, position):
+        rule.draws = getattr(rule, "draws", 0) + 1
+        return scores + rules.gumbel(rule.draws, scores)
+
+    patch.setattr(rules.SharedNoise, "_noisy", noisy)
+
+
+def penalties_see_the_draft(patch):
+    scores = Sampler.scores
+    patch.setattr(
+        Sampler, "scores", lambda s, logits, tokens, _: scores(s, logits, tokens, len(tokens))
+    )
+
+
+@pytest.mark.parametrize("fault", [noise_by_draw, penalties_see_the_draft])
+def test_the_comparison_catches_a_fault(pool, monkeypatch, fault):
+    fault(monkeypatch)
+
+    @settings(max_examples=200, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(batches)
+    def check(batch):
+        assert_identical(pool, batch, tiny.Bench(pool))
+
+    with pytest.raises(AssertionError, match="the tokens differ"):
+        check()
+
+
+def test_output_survives_preemption_prefix_hits_and_a_new_chain_at_every_step(pool):
+    rng, bench = random.Random(0), tiny.Bench(pool, pages=12)
+    sampling = {"max_tokens": 70, "temperature": 0.7, "ignore_eos": True}
+    batch = [([*range(40), 50 + i], sampling | {"seed": i}, None) for i in range(5)]
+
+    def repin():
+        chain = [name for name in ["ngram", *DRAFTERS] if rng.random() < 0.5] + ["big"]
+        lengths = [rng.randint(1, 6) for _ in chain[1:]]
+        bench.scheduler.pin = parse_speculation({"chain": chain, "lengths": lengths}, pool)
+
+    assert_identical(pool, batch, bench, repin)
+    assert bench.scheduler.queue.preemptions > 0
+    assert bench.rows("big")[1] < 41  # The second prompt came mostly from the cache.
+    assert all(len(bench.output(request).metrics.chains) > 5 for request in bench.heard)
+
+
+@pytest.mark.parametrize("rule", ["pool", "classical_pool"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_the_target_as_its_own_drafter_is_always_accepted(request, rule, temperature):
+    pool = request.getfixturevalue(rule)
+    [output] = tiny.Bench(pool).run(
+        build_request(
+            pool,
+            "abc",
+            max_tokens=61,
+            temperature=temperature,
+            seed=0,
+            top_p=0.9,
+            frequency_penalty=0.5,
+            ignore_eos=True,
+            speculation={"chain": ["twin", "big"], "lengths": [5]},
+        )
+    )
+    assert output.metrics.report() == {
+        "num_spec_steps": 10,
+        "num_draft_tokens": 50,
+        "num_accepted_draft_tokens": 50,
+        "draft_acceptance_rate": 1.0,
+        "mean_acceptance_length": 6.0,
+        "acceptance_histogram": [0, 0, 0, 0, 0, 10],
+        "chains": [{"chain": ["twin", "big"], "steps": 10}],
+    }
+
+
+def test_runners_up_save_steps_and_change_no_token(pool):
+    settings = {"max_tokens": 300, "seed": 0, "frequency_penalty": 0.3, "ignore_eos": True}
+    [off], [plain], [branching] = (
+        tiny.Bench(pool, branches=branches).run(
+            build_request(pool, "abc", speculation=choice, **settings)
+        )
+        for choice, branches in (
+            ("off", False),
+            ({"chain": ["far", "big"]}, False),
+            ({"chain": ["far", "big"]}, True),
+        )
+    )
+    assert branching.token_ids == plain.token_ids == off.token_ids
+    assert branching.metrics.chains.total() < 0.95 * plain.metrics.chains.total()

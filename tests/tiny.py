@@ -1,0 +1,132 @@
+"""Real but tiny models with random weights, and a way to run requests on them round by round."""
+
+import copy
+from functools import partial
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from specrouter.engine.options import Options
+from specrouter.engine.request import Output
+from specrouter.engine.scheduler import Scheduler
+from specrouter.errors import EngineError
+from specrouter.kv.sequence import KvCache
+from specrouter.models.executor import PAGE_SIZE, Span
+from specrouter.routing.latency import ROWS, Latency
+from specrouter.routing.profile import Profile
+
+END = 0
+VOCABULARY = 258  # Two special tokens and every byte. Not a multiple of any panel.
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>{{ speaker | default('assistant') }}: {% endif %}"
+)
+
+
+def tokenizer(reverse=False):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    inner = Tokenizer(models.BPE({t: i for i, t in enumerate(["</s>", "<s>", *alphabet])}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="</s>", bos_token="<s>", chat_template=TEMPLATE
+    )
+
+
+def model(kind="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.15,
+        "eos_token_id": END,
+        "bos_token_id": 1,
+    }
+    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes))
+    for name, weight in built.named_parameters():
+        if "norm" in name:  # They start as ones, which would hide a mix-up.
+            weight.data += 0.2 * torch.randn_like(weight)
+    return built.eval()
+
+
+def blurred(original, amount, seed):
+    """A copy that agrees with the original less as `amount` grows."""
+    torch.manual_seed(seed)
+    changed = copy.deepcopy(original)
+    for weight in changed.parameters():
+        weight.data += amount * weight.data.std() * torch.randn_like(weight)
+    return changed
+
+
+def save(built, folder, words=None, **options):
+    built.save_pretrained(folder, **options)
+    (words or tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def span(tokens, start, end, pages, wanted=None):
+    positions = list(range(start, end))
+    slots = [pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
+    return Span(
+        tokens[start:end], positions, slots, pages, end - start if wanted is None else wanted
+    )
+
+
+def latency(one_row, per_row):
+    return Latency([max(one_row, per_row * rows) for rows in ROWS])
+
+
+class Bench:
+    """A scheduler on this thread. Its profile is set, not timed: drafting is cheap in it."""
+
+    def __init__(self, pool, pages=None, **options):
+        self.pool = pool
+        self.cache = KvCache(pool.kv_owners, pages or pool.pages)
+        times = {name: latency(2 + 2 * i, 0.2) for i, name in enumerate(pool.models)}
+        self.profile = Profile(times | {pool.target: latency(100, 8)})
+        self.profile.observe_pass = self._count
+        self.scheduler = Scheduler(pool, self.cache, self.profile, Options(**options))
+        self.passes = []  # (model, rows)
+        self.heard = {}
+
+    def add(self, *requests):
+        for request in requests:
+            self.heard[request] = []
+            self.scheduler.add(request, partial(list.append, self.heard[request]))
+
+    def finish(self):
+        for _ in range(5000):
+            if not self.scheduler.queue:
+                return
+            self.scheduler.run_round()
+        raise AssertionError("the requests never finished")
+
+    def run(self, *requests):
+        self.add(*requests)
+        self.finish()
+        return [self.output(request) for request in requests]
+
+    def output(self, request):
+        for piece in self.heard[request]:
+            if isinstance(piece, EngineError):
+                raise piece
+        return Output.join(self.heard[request])
+
+    def rows(self, name):
+        return [rows for passed, rows in self.passes if passed == name]
+
+    def assert_no_leak(self):
+        self.scheduler.prober.abandon()
+        for pool in self.cache.pools.values():
+            assert pool.is_whole()
+            assert pool.available == pool.size
+
+    def _count(self, name, shape, ms):
+        self.passes.append((name, shape.rows))
+        self.profile.observed_ms += float(self.profile.pass_ms(name, shape.rows))
