@@ -12,7 +12,7 @@ from specrouter.models.pool_file import ModelSpec, PoolSpec
 
 log = logging.getLogger(__name__)
 
-_QUANTISED_BYTES = {"int8": 34 / 32, "int4": 18 / 32}  # Per weight, with its share of a scale.
+_QUANTISED_BYTES = {"int8": 34 / 32, "int6": 26 / 32, "int4": 18 / 32}  # Per weight, with scales.
 _WORKING_MEMORY = 256 << 20
 _USUAL_KV_MEMORY = 4 << 30
 _USUAL_CONTEXTS = 64

@@ -28,7 +28,7 @@ _POOL_KEYS: _Keys = {
 _TARGET_KEYS: _Keys = {
     "name": str,
     "model": str,
-    "quantization": ("none", "int8", "int4"),
+    "quantization": ("none", "int8", "int6", "int4"),
     "backend": BACKENDS,
     "device": str,
 }
@@ -74,7 +74,7 @@ def choose_pool(pool: str | Path | None, target: str | None, drafts: Sequence[st
         name = _default_name(draft)
         while name in (served.name, *LOOKUPS, *(drafter.name for drafter in drafters)):
             name += "-draft"
-        drafters.append(ModelSpec(name, draft, "int8"))
+        drafters.append(ModelSpec(name, draft, "int6"))
     copy = replace(served, name=f"{served.name}-int4", quantization="int4", from_target=True)
     return PoolSpec(served.name, served, tuple(drafters or [copy]))
 

@@ -82,7 +82,9 @@ def test_the_real_135m_agrees_with_transformers(real, instruction_set):
 
 @every_set
 # Rounding costs each of 13 products about 0.8% in int8, and those errors add in quadrature.
-@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.008 * 13**0.5), ("int4", 0.25)])
+@pytest.mark.parametrize(
+    ("quantization", "most"), [("int8", 0.008 * 13**0.5), ("int6", 0.07), ("int4", 0.25)]
+)
 def test_quantised_logits_stay_close(tmp_path, instruction_set, quantization, most):
     model = tiny.model(initializer_range=0.03)
     model.save_pretrained(tmp_path)
@@ -93,7 +95,7 @@ def test_quantised_logits_stay_close(tmp_path, instruction_set, quantization, mo
 
 
 @every_set
-@pytest.mark.parametrize("stored", ["float32", "bfloat16", "float16", "int8", "int4"])
+@pytest.mark.parametrize("stored", ["float32", "bfloat16", "float16", "int8", "int6", "int4"])
 def test_a_row_has_the_same_bits_in_any_company(tmp_path, instruction_set, stored):
     tiny.model().to(getattr(torch, stored if "float" in stored else "bfloat16")).save_pretrained(
         tmp_path

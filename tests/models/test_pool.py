@@ -51,7 +51,10 @@ def test_a_pool_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ("[target]\nname = 'a'", "lacks model"),
         ("[[target]]\nmodel = 'a'", "line 1: target must be one table"),
         (FILE.replace("quantization", "quantisation"), "line 6: .* did you mean 'quantization'"),
-        (FILE.replace("int8", "int3"), "line 6: quantization is 'int3'; use none, int8, int4"),
+        (
+            FILE.replace("int8", "int3"),
+            "line 6: quantization is 'int3'; use none, int8, int6, int4",
+        ),
         (FILE + "name = 'big'", "the name 'big' is taken"),
         (FILE + "name = 'ngram'", "the name 'ngram' is taken"),
         (FILE + "layers = 2", "line 7: layers needs from_target"),

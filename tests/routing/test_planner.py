@@ -72,15 +72,15 @@ def test_a_steady_world_does_not_make_the_plan_flap():
 def test_a_drafter_that_stops_agreeing_is_replaced():
     traffic = Traffic(usual())
     assert traffic.run(100).count(SMALL) > 90
-    traffic.world.acceptance[SMALL] = 0.1
-    traffic.run(400)
+    traffic.world.acceptance |= {SMALL: 0.1, ("small", "middle"): 0.1}
+    traffic.run(150)
     assert traffic.run(100).count(MIDDLE) > 90
 
 
 def test_speculation_goes_off_when_no_drafter_agrees():
     traffic = Traffic(usual())
     traffic.world.acceptance |= {SMALL: 0, MIDDLE: 0}
-    traffic.run(1200)
+    traffic.run(400)
     assert traffic.run(200).count(ALONE) > 180
 
 

@@ -15,7 +15,8 @@ class Format(enum.Enum):
     bfloat16 = 1
     float16 = 2
     int8 = 3
-    int4 = 4
+    int6 = 4
+    int4 = 5
 
 class Cpu:
     def __init__(self, threads: int, instruction_set: str, /) -> None: ...

@@ -83,6 +83,7 @@ NB_MODULE(_core, m) {
       .value("bfloat16", Format::bfloat16)
       .value("float16", Format::float16)
       .value("int8", Format::int8)
+      .value("int6", Format::int6)
       .value("int4", Format::int4);
   nb::class_<Cpu>(m, "Cpu").def(nb::init<int, const std::string&>());
   nb::class_<KvStore>(m, "KvStore").def(nb::init<int, int, int, int>());

@@ -9,13 +9,13 @@
 
 namespace specrouter {
 
-enum class Format { float32, bfloat16, float16, int8, int4 };
+enum class Format { float32, bfloat16, float16, int8, int6, int4 };
 
 constexpr int kBlock = 32;         // Inputs that share a quantisation scale; widths are multiples.
 constexpr int kPageSize = 16;      // Positions in a KV page.
 constexpr int kQueryTile = 6;      // Queries that share one read of the keys and values.
 constexpr int kScorePadding = 64;  // Floats that attention may write past a row of scores.
-constexpr int kPrefetchBytes = 4096;  // How far ahead of a stream of weights to ask for memory.
+constexpr int kPrefetchBytes = 8192;  // How far ahead of a stream of weights to ask for memory.
 
 // Weights are stored as [panel][block of inputs][word of inputs][output in the panel], so that a
 // product reads them as one stream. A quantised block starts with its float16 scales.

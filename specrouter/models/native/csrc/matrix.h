@@ -14,7 +14,7 @@ class Matrix {
   // One pointer per output, each to `inputs` numbers in the floating-point `format`.
   Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows, int inputs,
          Format format);
-  // A copy of a floating-point matrix in int8 or int4.
+  // A copy of a floating-point matrix in an integer format.
   Matrix(const Matrix& source, Format format);
 
   const Cpu* cpu() const { return cpu_.get(); }
@@ -22,7 +22,7 @@ class Matrix {
   int outputs() const { return outputs_; }
   int padded_outputs() const { return panels() * layout_.panel; }
   size_t bytes() const { return panels() * panel_bytes(); }
-  bool quantised() const { return format_ == Format::int8 || format_ == Format::int4; }
+  bool quantised() const { return format_ >= Format::int8; }
 
   // One output's weights, from a floating-point matrix.
   void unpack(int output, float* out) const;

@@ -21,6 +21,16 @@ struct QuantisedInputs {
   int32_t correction;  // Cancels the offset that makes the weights unsigned.
 };
 
+// The bits of a quantised weight, which is also the words that a block of them takes.
+constexpr int bits(Format format) {
+  return format == Format::int8 ? 8 : format == Format::int6 ? 6 : 4;
+}
+
+// What is added to each weight before the dot product.
+constexpr int offset(Format format) {
+  return format == Format::int8 ? kInt8Offset : 1 << (bits(format) - 1);
+}
+
 constexpr Layout layout(Format format) {
   constexpr int kQuantised = sizeof(QuantisedInputs);
   switch (format) {
@@ -28,8 +38,7 @@ constexpr Layout layout(Format format) {
     case Format::float16: return {kPanel, 16 * kWordBytes, 4 * kBlock, kFloatTile};
     case Format::bfloat16:
       return {kPanel, 16 * kWordBytes, (kBfloatDot ? 2 : 4) * kBlock, kFloatTile};
-    case Format::int8: return {kPanel, kScaleBytes + 8 * kWordBytes, kQuantised, kIntTile};
-    default: return {kPanel, kScaleBytes + 4 * kWordBytes, kQuantised, kIntTile};
+    default: return {kPanel, kScaleBytes + bits(format) * kWordBytes, kQuantised, kIntTile};
   }
 }
 
@@ -49,14 +58,13 @@ INLINE Floats weight(const std::byte* block, int k, int v) {
 
 INLINE Floats reciprocal(Floats v) { return v != 0 ? 1.0f / v : Floats{}; }
 
-// The int4 scale with the least squared error, among a few that put `extreme` near -8.
-INLINE Floats best_int4_scale(const Floats* w, Floats extreme) {
+// The scale with the least squared error, among a few that put `extreme` near the lowest level.
+INLINE Floats best_scale(const Floats* w, Floats extreme, float lowest) {
   Floats best{}, best_gain{};
-  constexpr float kLevels[] = {-7.0f, -7.5f, -8.0f, -8.5f};
-  for (float level : kLevels) {
+  for (float level = lowest + 1; level > lowest - 1; level -= 0.5f) {
     Floats inverse = level * reciprocal(extreme), wq{}, qq{};
     for (int k = 0; k < kBlock; ++k) {
-      Floats q = clamp(nearest(w[k] * inverse), -8, 7);
+      Floats q = clamp(nearest(w[k] * inverse), lowest, -lowest - 1);
       wq = fma(w[k], q, wq);
       qq = fma(q, q, qq);
     }
@@ -67,8 +75,22 @@ INLINE Floats best_int4_scale(const Floats* w, Floats extreme) {
   return best;
 }
 
-// An int8 word holds 4 inputs. An int4 word holds 8, each plus 8: inputs [0, 4) in the low
-// nibbles and [4, 8) in the high ones.
+// A quad is four successive inputs, one in each byte of a word. int8 has a word for each quad. The
+// others are stored with their offset: first the low nibbles, two quads to a word, and then, for
+// int6, the two high bits, four quads to a word.
+template <Format F>
+INLINE Ints quad_weights(const std::byte* block, int quad, int v) {
+  auto word = [&](int i) {
+    return load<Ints>(block + kScaleBytes + i * kWordBytes + v * kVectorBytes);
+  };
+  if (F == Format::int8) return word(quad);
+  Ints low = word(quad / 2) >> (quad % 2 * 4) & 0x0f0f0f0f;
+  if (F == Format::int4) return low;
+  Words high = (Words)word(4 + quad / 4);
+  int shift = quad % 4 * 2 - 4;
+  return low | ((Ints)(shift < 0 ? high << -shift : high >> shift) & 0x30303030);
+}
+
 template <Format From>
 void quantise_block(const std::byte* block, Format to, std::byte* out) {
   for (int v = 0; v < kPanelVectors; ++v) {
@@ -77,21 +99,25 @@ void quantise_block(const std::byte* block, Format to, std::byte* out) {
       w[k] = weight<From>(block, k, v);
       extreme = magnitude(w[k]) > magnitude(extreme) ? w[k] : extreme;
     }
-    Halves scale = saturate(to == Format::int8 ? extreme / 127 : best_int4_scale(w, extreme));
+    bool whole = to == Format::int8;
+    float lowest = whole ? -127 : -offset(to), highest = whole ? 127 : offset(to) - 1;
+    Halves scale = saturate(whole ? extreme / 127 : best_scale(w, extreme, lowest));
     save(out + v * sizeof scale, scale);
     Floats inverse = reciprocal(widen(scale));
-    auto level = [&](int k, float low, float high) {
-      return (Words)to_ints(nearest(clamp(w[k] * inverse, low, high)));
-    };
-    for (int word = 0; word < (to == Format::int8 ? 8 : 4); ++word) {
-      Words packed{};
-      UNROLL for (int i = 0; i < 4; ++i) {
-        Words byte = to == Format::int8 ? level(4 * word + i, -127, 127) & 0xff
-                                        : (level(8 * word + i, -8, 7) + 8) |
-                                              (level(8 * word + 4 + i, -8, 7) + 8) << 4;
-        packed |= byte << 8 * i;
+    Words words[8] = {};
+    UNROLL for (int k = 0; k < kBlock; ++k) {
+      Words level = (Words)to_ints(nearest(clamp(w[k] * inverse, lowest, highest)));
+      int quad = k / 4, byte = k % 4 * 8;
+      if (whole) {
+        words[quad] |= (level & 0xff) << byte;
+      } else {
+        level += offset(to);
+        words[quad / 2] |= (level & 0xf) << (byte + quad % 2 * 4);
+        words[4 + quad / 4] |= level >> 4 << (byte + quad % 4 * 2);
       }
-      save(out + kScaleBytes + word * kWordBytes + v * kVectorBytes, packed);
+    }
+    for (int i = 0; i < bits(to); ++i) {
+      save(out + kScaleBytes + i * kWordBytes + v * kVectorBytes, words[i]);
     }
   }
 }
@@ -105,7 +131,7 @@ void quantise(Format from, const std::byte* panel, Format to, std::byte* out, in
   }
 }
 
-INLINE void quantise_inputs(const float* x, int offset, std::byte* out) {
+INLINE void quantise_inputs(const float* x, int weight_offset, std::byte* out) {
   Floats largest{};
   for (int k = 0; k < kBlock; k += kLanes) {
     largest = greater(largest, magnitude(load<Floats>(x + k)));
@@ -119,13 +145,13 @@ INLINE void quantise_inputs(const float* x, int offset, std::byte* out) {
     sum += q;
   }
   save(out + offsetof(QuantisedInputs, scale), scale);
-  save(out + offsetof(QuantisedInputs, correction), -offset * total(sum));
+  save(out + offsetof(QuantisedInputs, correction), -weight_offset * total(sum));
 }
 
 void encode(Format format, const float* row, int blocks, std::byte* out, size_t block_stride) {
   for (int b = 0; b < blocks; ++b, row += kBlock, out += block_stride) {
-    if (format == Format::int8 || format == Format::int4) {
-      quantise_inputs(row, format == Format::int8 ? kInt8Offset : 8, out);
+    if (format >= Format::int8) {
+      quantise_inputs(row, offset(format), out);
 #if defined(__AVX512BF16__)
     } else if (format == Format::bfloat16) {
       save(out, _mm512_cvtne2ps_pbh(load<Floats>(row + kLanes), load<Floats>(row)));

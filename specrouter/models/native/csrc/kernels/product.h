@@ -9,8 +9,13 @@ namespace {
 template <class Vector, int Rows>
 using Tile = Vector[Rows][kPanelVectors];
 
-INLINE void prefetch(const std::byte* from, int bytes) {
-  UNROLL for (int i = 0; i < bytes; i += kLine) __builtin_prefetch(from + i, 0, 3);
+// Weights come in two hops: from memory to L2 far ahead, which rides out memory's uneven pace,
+// and from there to L1 just in time.
+INLINE void prefetch(const std::byte* current, const std::byte* far, int bytes) {
+  UNROLL for (int i = 0; i < bytes; i += kLine) {
+    __builtin_prefetch(far + i, 0, 2);
+    __builtin_prefetch(current + 1024 + i, 0, 3);
+  }
 }
 
 template <Format F, int Rows>
@@ -19,8 +24,8 @@ INLINE void add_float_block(const std::byte* w, const std::byte* x, const std::b
   constexpr Layout kLayout = layout(F);
   constexpr int kPairBytes = kLayout.block_bytes / (kBlock / 2);
   _Pragma("GCC unroll 2") for (int pair = 0; pair < kBlock / 2; ++pair) {
-    prefetch(ahead + pair * (step / (kBlock / 2)), kPairBytes);
     const std::byte* words = w + pair * kPairBytes;
+    prefetch(words, ahead + pair * (step / (kBlock / 2)), kPairBytes);
 #if defined(__AVX512BF16__)
     if constexpr (F == Format::bfloat16) {
       UNROLL for (int r = 0; r < Rows; ++r) {
@@ -50,23 +55,19 @@ template <Format F, int Rows>
 INLINE void add_quantised_block(const std::byte* w, const std::byte* x, const std::byte* ahead,
                                 Tile<Floats, Rows>& sums) {
   auto* inputs = reinterpret_cast<const QuantisedInputs*>(x);
-  prefetch(ahead, layout(F).block_bytes);
+  prefetch(w, ahead, layout(F).block_bytes);
   Tile<Ints, Rows> dots;
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[r][v] = splat(inputs[r].correction);
   }
   UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
     Ints weights[kPanelVectors];
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      int word = F == Format::int8 ? quad : quad / 2;
-      weights[v] = load<Ints>(w + kScaleBytes + word * kWordBytes + v * kVectorBytes);
-      if (F == Format::int4) weights[v] = weights[v] >> (quad % 2 * 4) & 0x0f0f0f0f;
-    }
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) weights[v] = quad_weights<F>(w, quad, v);
     UNROLL for (int r = 0; r < Rows; ++r) {
       Ints input = splat(load<int32_t>(inputs[r].values + 4 * quad));
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         dots[r][v] = F == Format::int8 ? dot_int8(dots[r][v], weights[v], input)
-                                       : dot_int4(dots[r][v], weights[v], input);
+                                       : dot_small(dots[r][v], weights[v], input);
       }
     }
   }
@@ -86,7 +87,7 @@ __attribute__((noinline)) void multiply_tile(const Product& p) {
   }
   const std::byte *w = p.weights, *x = p.inputs, *ahead = p.prefetch;
   for (int b = 0; b < p.blocks; ++b) {
-    if constexpr (F == Format::int8 || F == Format::int4) {
+    if constexpr (F >= Format::int8) {
       add_quantised_block<F, Rows>(w, x, ahead, sums);
     } else {
       add_float_block<F, Rows>(w, x, ahead, p.prefetch_step, sums);
@@ -114,6 +115,7 @@ void multiply(Format format, const Product& p) {
     case Format::bfloat16: return multiply_as<Format::bfloat16>(p);
     case Format::float16: return multiply_as<Format::float16>(p);
     case Format::int8: return multiply_as<Format::int8>(p);
+    case Format::int6: return multiply_as<Format::int6>(p);
     case Format::int4: return multiply_as<Format::int4>(p);
   }
 }
@@ -122,7 +124,7 @@ void multiply(Format format, const Product& p) {
 uint32_t read(const std::byte* data, size_t bytes) {
   Words seen{};
   for (size_t i = 0; i + kLine <= bytes; i += kLine) {
-    prefetch(data + i + kPrefetchBytes, kLine);
+    prefetch(data + i, data + i + kPrefetchBytes, kLine);
     UNROLL for (int v = 0; v < kLine; v += kVectorBytes) seen += load<Words>(data + i + v);
   }
   return total(seen);

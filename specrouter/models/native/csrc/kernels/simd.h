@@ -93,17 +93,17 @@ INLINE float maximum(Floats v) {
 }
 
 // fma(a, b, c) is a * b + c. The dot products add to each lane of `sum` the four products of that
-// lane's bytes: dot_int8 adds kInt8Offset to each weight first, dot_int4 takes weights in [0, 16).
+// lane's bytes: dot_int8 adds kInt8Offset to each weight first, dot_small takes weights in [0, 64).
 #if defined(__AVX512F__)
 
 constexpr int kInt8Offset = 128;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 INLINE Halves narrow(Floats v) { return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, 0); }
-INLINE Ints dot_int4(Ints sum, Ints w, Ints x) {
+INLINE Ints dot_small(Ints sum, Ints w, Ints x) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
-INLINE Ints dot_int8(Ints sum, Ints w, Ints x) { return dot_int4(sum, w ^ ~0x7f7f7f7f, x); }
+INLINE Ints dot_int8(Ints sum, Ints w, Ints x) { return dot_small(sum, w ^ ~0x7f7f7f7f, x); }
 
 #elif defined(__AVX2__)
 
@@ -111,14 +111,14 @@ constexpr int kInt8Offset = 0;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 INLINE Halves narrow(Floats v) { return (Halves)_mm256_cvtps_ph(v, 0); }
-INLINE Ints dot_int4(Ints sum, Ints w, Ints x) {
+INLINE Ints dot_small(Ints sum, Ints w, Ints x) {
   __m256i pairs = _mm256_maddubs_epi16((__m256i)w, (__m256i)x);
   return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 // The weight's sign moves to the input: an offset would saturate the 16-bit pairs.
 INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
-  return dot_int4(sum, (Ints)_mm256_abs_epi8((__m256i)w),
-                  (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+  return dot_small(sum, (Ints)_mm256_abs_epi8((__m256i)w),
+                   (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
 }
 
 #elif defined(__aarch64__)
@@ -136,7 +136,7 @@ INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
   return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(a, b)));
 #endif
 }
-INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
+INLINE Ints dot_small(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
 
 #else
 
@@ -158,7 +158,7 @@ INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
   }
   return sum;
 }
-INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
+INLINE Ints dot_small(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
 
 #endif
 
