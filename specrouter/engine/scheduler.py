@@ -134,10 +134,10 @@ class Scheduler:
 
         works = []
         for generation in running:
-            if generation in plans:
-                work = self._decode(generation, plans[generation])
-            else:
+            if generation in chunks:
                 work = self._prefill(generation, chunks[generation])
+            else:
+                work = self._decode(generation, plans[generation])
             if work and self._reserve(work):
                 works.append(work)
         return works, load

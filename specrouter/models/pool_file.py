@@ -140,8 +140,11 @@ class _Reader:
             self._fail(f"a drafter with from_target = true takes its {key} from the target")
         if table.get("layers", 1) < 1:
             self._fail("layers must be at least 1", "layers")
-        marks = [table.get("quantization"), "layers" in table and f"{table['layers']}-layers"]
-        name = "-".join([target.name, *filter(None, marks)])
+        name = target.name
+        if "quantization" in table:
+            name += f"-{table['quantization']}"
+        if "layers" in table:
+            name += f"-{table['layers']}-layers"
         return replace(target, **{"name": name, **table})
 
     def _model(self, table: dict[str, Any], heading: str) -> ModelSpec:

@@ -79,7 +79,7 @@ class Costs:
         tokens = tokens_per_step(np.full(MAX_LENGTH, pair.acceptance.value))
         offers = pair.offers.value
         ms = self.drafting(chain[:-1], inner).ms + offers * verify + (1 - offers) * verify[0]
-        return ms / (offers * tokens + 1 - offers)
+        return np.asarray(ms / (offers * tokens + 1 - offers))
 
     def _work_out(self, levels: Chain, inner: tuple[int, ...] | None) -> Drafting:
         if len(levels) == 1:

@@ -14,7 +14,6 @@ from specrouter.routing.latency import Numbers
 POLICIES = ("confidence", "fixed", "dsde")
 
 _RUNNER_UP_TRUST = 0.9  # Some rejections are for tokens that the drafter never considered.
-_EXTENSION_TRUST = 0.8  # One more drafted token may take its row from a runner-up, or get none.
 _ROW_FLOOR = 0.01  # No row is free, even where the measured curve is flat. In target passes.
 _DSDE_LEAST, _DSDE_MOST = 2, 8
 _DSDE_DECAY = 0.85
@@ -47,7 +46,7 @@ class ConfidencePace:
             return False
         survival = math.prod(self.pair.chance(guess.confidence) for guess in draft)
         cost = self.draft_ms + self.verify_ms[count + 1] - self.verify_ms[count]
-        return bool(survival * self.acceptance * _EXTENSION_TRUST * self.token_ms > cost)
+        return bool(survival * self.acceptance * self.token_ms > cost)
 
     def worth_verifying(self, draft: Sequence[Guess]) -> tuple[int, list[tuple[int, int]]]:
         """Gives rows to the likeliest tokens. None is likelier than the token before it, so every

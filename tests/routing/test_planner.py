@@ -73,7 +73,7 @@ def test_a_drafter_that_stops_agreeing_is_replaced():
     traffic = Traffic(usual())
     assert traffic.run(100).count(SMALL) > 90
     traffic.world.acceptance |= {SMALL: 0.1, ("small", "middle"): 0.1}
-    traffic.run(150)
+    traffic.run(400)
     assert traffic.run(100).count(MIDDLE) > 90
 
 

@@ -5,28 +5,30 @@ from typing import Any, NamedTuple, Self
 
 from specrouter.errors import SetupError
 from specrouter.models.checkpoint import Checkpoint
-from specrouter.models.native._core import Cpu, Format, Matrix
+from specrouter.models.native import _core
 from specrouter.models.native.support import FORMATS
 
 
 class Layer(NamedTuple):
     attention_norm: list[float]
-    qkv: Matrix
-    output: Matrix
+    qkv: _core.Matrix
+    output: _core.Matrix
     mlp_norm: list[float]
-    gate_up: Matrix
-    down: Matrix
+    gate_up: _core.Matrix
+    down: _core.Matrix
 
     def quantised(self, quantization: str) -> Self:
-        return self._make(_quantised(p, quantization) if isinstance(p, Matrix) else p for p in self)
+        matrices = (self.qkv, self.output, self.gate_up, self.down)
+        qkv, output, gate_up, down = (_quantised(matrix, quantization) for matrix in matrices)
+        return self._replace(qkv=qkv, output=output, gate_up=gate_up, down=down)
 
 
 @dataclass(frozen=True)
 class Weights:
-    embedding: Matrix  # Never quantised: only the rows of the tokens at hand are read.
+    embedding: _core.Matrix  # Never quantised: only the rows of the tokens at hand are read.
     layers: list[Layer]
     final_norm: list[float]
-    head: Matrix
+    head: _core.Matrix
     quantization: str
 
     def derive(self, quantization: str, layers: int | None) -> Self:
@@ -39,13 +41,13 @@ class Weights:
             quantization=quantization,
         )
 
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[_core.Matrix]:
         """Those that a pass reads."""
         parts = (part for layer in self.layers for part in layer)
-        return [*(part for part in parts if isinstance(part, Matrix)), self.head]
+        return [*(part for part in parts if isinstance(part, _core.Matrix)), self.head]
 
 
-def pack(checkpoint: Checkpoint, quantization: str, cpu: Cpu) -> Weights:
+def pack(checkpoint: Checkpoint, quantization: str, cpu: _core.Cpu) -> Weights:
     import torch
     from safetensors import safe_open
 
@@ -59,9 +61,11 @@ def pack(checkpoint: Checkpoint, quantization: str, cpu: Cpu) -> Weights:
     def gains(name: str) -> list[float]:
         return list(tensor(f"{name}.weight").tolist())
 
-    def matrix(*names: str) -> Matrix:
+    def matrix(*names: str) -> _core.Matrix:
         parts = [tensor(f"{name}.weight").view(torch.uint8).numpy() for name in names]
-        return Matrix(cpu, parts, Format[FORMATS[checkpoint.tensors[f"{names[0]}.weight"].dtype]])
+        return _core.Matrix(
+            cpu, parts, _core.Format[FORMATS[checkpoint.tensors[f"{names[0]}.weight"].dtype]]
+        )
 
     def layer(prefix: str) -> Layer:
         return Layer(
@@ -84,5 +88,5 @@ def pack(checkpoint: Checkpoint, quantization: str, cpu: Cpu) -> Weights:
     )
 
 
-def _quantised(matrix: Matrix, quantization: str) -> Matrix:
-    return matrix if quantization == "none" else matrix.quantise(Format[quantization])
+def _quantised(matrix: _core.Matrix, quantization: str) -> _core.Matrix:
+    return matrix if quantization == "none" else matrix.quantise(_core.Format[quantization])

@@ -1,0 +1,94 @@
+"""`auto` against speculation off where speculation is hard, and where text can be copied."""
+
+import random
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from benchmarks.arms import Race
+from benchmarks.workload import by_kind, ratio
+from specrouter.engine.checks import Prompt, build_request
+from specrouter.engine.options import Options
+from specrouter.engine.router import load_pool
+from specrouter.models.checkpoint import Checkpoint
+from specrouter.models.pool_file import choose_pool
+
+# A file to rewrite: one of the project's own.
+FILE = Path(__file__).parent.parent / "specrouter" / "engine" / "queue.py"
+CASES = ["load", "random", "rewrite", "useless"]
+
+
+def compare(race: Race, label: str, batches: list[list[Prompt]], **settings: Any) -> None:
+    off, auto = race.arm("off"), race.arm()
+    uncapped = [race.arm(batch_cap=False)] if len(batches[0]) > 1 else []
+    for seed, batch in enumerate(batches):
+        requests = [build_request(race.pool, prompt, seed=seed, **settings) for prompt in batch]
+        race.run([off, auto, *uncapped], requests)
+    cap = "".join(ratio(arm.seconds, auto.seconds) for arm in uncapped)
+    speed = f"{1000 / off.ms_per_token:.1f}"
+    print(
+        f"| {label} | {sum(off.tokens)} | {speed} | {ratio(off.seconds, auto.seconds)} | {cap} |",
+        flush=True,
+    )
+
+
+def main(prompts: Path, case: list[str] = CASES, max_tokens: int = 48, seed: int = 1) -> None:
+    mixed: list[Prompt] = [sample.messages for sample in by_kind(prompts, 6, seed)]
+    spec, options = choose_pool("smollm2", None, ()), Options(kv_memory=10 << 30)
+    print("| Case | Tokens | Off, tokens/s | auto ÷ off | Cap on ÷ off |")
+    if set(case) - {"useless"}:
+        race = Race(load_pool(spec, options))
+        if "load" in case:
+            for size, count in ((1, 6), (4, 3), (16, 2)):
+                batches = [mixed[i * size : (i + 1) * size] for i in range(count)]
+                for temperature in (0, 0.8, 1.5):
+                    label = f"{size} at once, temperature {temperature}"
+                    compare(race, label, batches, temperature=temperature, max_tokens=max_tokens)
+        if "random" in case:
+            rng, size = random.Random(seed), race.pool.checkpoint.vocabulary
+            noise: list[list[Prompt]] = [[rng.choices(range(size), k=128)] for _ in range(4)]
+            for temperature in (0, 1):
+                label = f"Random tokens, temperature {temperature}"
+                compare(
+                    race,
+                    label,
+                    noise,
+                    temperature=temperature,
+                    max_tokens=max_tokens,
+                    ignore_eos=True,
+                )
+        if "rewrite" in case:
+            _rewrite(race)
+        del race
+    if "useless" in case:
+        with tempfile.TemporaryDirectory() as folder:
+            _write_untrained(Checkpoint(spec.drafters[0].model), folder)
+            race = Race(load_pool(choose_pool(None, spec.target.model, [folder]), options))
+        batches = [[prompt] for prompt in mixed[:6]]
+        compare(
+            race, "An untrained drafter, no profile", batches, temperature=0, max_tokens=max_tokens
+        )
+
+
+def _rewrite(race: Race) -> None:
+    code = FILE.read_text()
+    ask = f"```python\n{code}```\n\nRewrite this whole file, renaming `running` to `active`."
+    chat: list[list[Prompt]] = [[[{"role": "user", "content": ask}]]]
+    compare(race, "Rewriting a file in the prompt", chat, temperature=0, max_tokens=256)
+    label = "The same, with the old file as `prediction`"
+    compare(race, label, chat, temperature=0, max_tokens=256, prediction=code)
+
+
+def _write_untrained(like: Checkpoint, folder: str) -> None:
+    """A drafter as dear as the real one, that is never right."""
+    from transformers import AutoModelForCausalLM
+
+    like.config.tie_word_embeddings = False
+    AutoModelForCausalLM.from_config(like.config).save_pretrained(folder)
+    like.tokenizer.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    typer.run(main)
