@@ -1,26 +1,51 @@
 cmake_minimum_required(VERSION 3.18)
-project(specrouter LANGUAGES CXX)
+project(specrouter LANGUAGES NONE)
 
 option(SPECROUTER_WERROR "Treat compiler warnings as errors" OFF)
+option(SPECROUTER_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+# Data stays at the top of the repository and goes inside the package in a wheel.
+install(DIRECTORY chains profiles DESTINATION specrouter)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles("#include <bit>\n#include <sys/mman.h>
+    int main() { return std::bit_cast<int>(0.0f) * __builtin_expect(0, 0); }" can_compile)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+endif()
+if(NOT can_compile OR NOT Python_FOUND)
+  if(SPECROUTER_WERROR)
+    message(FATAL_ERROR "The native back end needs a C++20 compiler and Python's headers.")
+  endif()
+  message(WARNING "No C++20 compiler, or no Python headers: every model will run on torch.")
+  return()
+endif()
+
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(source specrouter/models/native/csrc)
 # Contraction is off so that the compiler cannot round one tile shape differently from another.
 set(flags -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${SPECROUTER_WERROR}>:-Werror>)
+if(SPECROUTER_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  list(APPEND flags -O1 ${sanitizers})
+endif()
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   ${source}/bindings.cpp ${source}/cpu.cpp ${source}/matrix.cpp ${source}/model.cpp
   ${source}/threads.cpp)
 target_compile_options(_core PRIVATE ${flags})
 target_link_libraries(_core PRIVATE Threads::Threads)
+target_link_options(_core PRIVATE ${sanitizers})
 
 # One kernel source, built once per instruction set. cpu.cpp chooses among them at run time.
 function(add_kernels isa)
@@ -42,5 +67,3 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION specrouter/models/native)
-# Data stays at the top of the repository and goes inside the package in a wheel.
-install(DIRECTORY chains profiles DESTINATION specrouter)

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find specrouter/models/native/csrc -type f)
 
-.PHONY: serve test lint format
+.PHONY: serve test test-gpu test-sanitized lint format
 
 # For example: make serve ARGS="smollm2-small --port 8080"
 serve: .venv/installed
@@ -10,6 +10,22 @@ serve: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest $(ARGS)
+
+# Needs only a Python that has torch, Triton, transformers and pytest: no network and no build.
+GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+test-gpu:
+	$(GPU_PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu
+	$(GPU_PYTHON) -m benchmarks.torch_backend --draft random:1b --target random:8b $(ARGS)
+
+# The native tests, on a build with AddressSanitizer and UBSan. Needs GCC.
+test-sanitized: .venv/installed
+	rm -rf build/sanitized
+	$(BIN)/pip install --quiet --no-deps --target build/sanitized . \
+	    --config-settings cmake.define.SPECROUTER_SANITIZE=ON
+	SANITIZED_CORE=$$(ls build/sanitized/specrouter/models/native/_core*.so) \
+	    LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.sanitized --capture=sys \
+	    tests/models/test_native.py tests/kv tests/speculation/test_exactness.py -k "not real"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

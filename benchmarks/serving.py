@@ -1,16 +1,13 @@
 """`auto` against speculation off, through a real server and the official client."""
 
-import re
-import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import openai
-import psutil
 import typer
 
+from benchmarks.server import served
 from benchmarks.workload import by_kind, ratio
 
 
@@ -40,33 +37,18 @@ def main(
 ) -> None:
     samples, began = by_kind(prompts, each, seed), time.perf_counter()
     # With no prefix cache, neither arm gains from the other having gone first.
-    command = [
-        str(Path(sys.executable).with_name("specrouter")),
-        "serve",
-        pool,
-        "--port",
-        "0",
-        "--no-prefix-cache",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr
-            found = (re.search(r"Serving .* at (\S+)", line) for line in server.stderr)
-            client = openai.OpenAI(base_url=next(filter(None, found))[1], api_key="none")
-            client.models.list()
-            held = psutil.Process(server.pid).memory_info().rss / 1e9
-            print(f"Ready in {time.perf_counter() - began:.1f} s, holding {held:.2f} GB")
-            runs: dict[str, list[Run]] = {"off": [], "auto": []}
-            for index, sample in enumerate(samples):
-                for arm in sorted(runs, reverse=(index + index // 6) % 2 == 0):
-                    runs[arm].append(ask(client, pool, sample.messages, max_tokens, arm))
-                off, auto = runs["off"][-1], runs["auto"][-1]
-                if off.tokens != auto.tokens:
-                    raise SystemExit(f"The outputs differ on prompt {index}.")
-                times = f"{off.decoding_s:.1f} s, {auto.decoding_s:.1f} s"
-                print(f"{sample.category}, {len(off.tokens)} tokens: {times}", flush=True)
-        finally:
-            server.terminate()
+    with served(pool, "--no-prefix-cache") as (url, server):
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+        client.models.list()
+        held = server.memory_info().rss / 1e9
+        print(f"Ready in {time.perf_counter() - began:.1f} s, holding {held:.2f} GB")
+        runs: dict[str, list[Run]] = {"off": [], "auto": []}
+        for index, sample in enumerate(samples):
+            for arm in sorted(runs, reverse=(index + index // 6) % 2 == 0):
+                runs[arm].append(ask(client, pool, sample.messages, max_tokens, arm))
+            off, auto = runs["off"][-1], runs["auto"][-1]
+            if off.tokens != auto.tokens:
+                raise SystemExit(f"The outputs differ on prompt {index}.")
 
     print("\n| Kind | Tokens | Off, tokens/s | auto, tokens/s | auto ÷ off | End to end |")
     for kind in (*dict.fromkeys(sample.category for sample in samples), "all"):

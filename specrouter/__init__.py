@@ -3,10 +3,13 @@
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output
 from specrouter.engine.router import SpecRouter
-from specrouter.errors import EngineError, RequestError, SetupError, SpecRouterError
+from specrouter.errors import BusyError, EngineError, RequestError, SetupError, SpecRouterError
+from specrouter.speculation.logprobs import Logprob
 
 __all__ = [
+    "BusyError",
     "EngineError",
+    "Logprob",
     "Options",
     "Output",
     "RequestError",

@@ -22,6 +22,10 @@ class EngineError(SpecRouterError):
     """A valid request could not be finished."""
 
 
+class BusyError(EngineError):
+    """The queue is full. The same request may succeed later."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -13,6 +13,8 @@ from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import EngineError
 from specrouter.kv.sequence import KvCache
 from specrouter.models.executor import PAGE_SIZE, Span
+from specrouter.models.pool import Pool
+from specrouter.models.pool_file import choose_pool
 from specrouter.routing.latency import ROWS, Latency
 from specrouter.routing.profile import Profile
 
@@ -50,9 +52,68 @@ def model(kind="llama", seed=0, **changes):
     }
     built = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes))
     for name, weight in built.named_parameters():
-        if "norm" in name:  # They start as ones, which would hide a mix-up.
+        if "norm" in name or "bias" in name:  # They start all alike, which would hide a mix-up.
             weight.data += 0.2 * torch.randn_like(weight)
     return built.eval()
+
+
+_MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+NATIVE_FAMILIES = {
+    "llama3": (
+        "llama",
+        {"rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
+    ),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": _YARN, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": 9}),
+}
+FAMILIES = NATIVE_FAMILIES | {
+    "gemma2": (
+        "gemma2",
+        {
+            "head_dim": 24,
+            "sliding_window": 9,
+            "attn_logit_softcapping": 0.3,
+            "query_pre_attn_scalar": 9,
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "head_dim": 16,
+            "sliding_window": 9,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        },
+    ),
+    "phi": ("phi", {}),
+    "phi3": ("phi3", {"pad_token_id": 0, "sliding_window": 20}),
+    "gpt2": ("gpt2", {"num_key_value_heads": 4}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, **_MOE}),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "head_dim": 16, "sliding_window": 9, **_MOE}),
+}
+
+
+def family(name, **more):
+    """With transformers' plain attention: its default ignores soft caps."""
+    kind, changes = FAMILIES[name]
+    built = model(kind, **copy.deepcopy(changes) | more)
+    built.set_attn_implementation("eager")
+    return built
 
 
 def blurred(original, amount, seed):
@@ -80,6 +141,10 @@ def span(tokens, start, end, pages, wanted=None):
 
 def latency(one_row, per_row):
     return Latency([max(one_row, per_row * rows) for rows in ROWS])
+
+
+def pool_of(target, *drafts, **options):
+    return Pool(choose_pool(None, str(target), list(map(str, drafts))), **options)
 
 
 class Bench:

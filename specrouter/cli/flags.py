@@ -8,7 +8,7 @@ import typer
 
 from specrouter.errors import SetupError
 
-POOL_HELP = "A shipped pool (smollm2, the default, or smollm2-small) or a pool file."
+POOL_HELP = "A shipped pool (such as smollm2, the default) or a pool file."
 
 
 def option(name: str, description: str, **settings: Any) -> Any:

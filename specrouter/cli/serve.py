@@ -1,6 +1,7 @@
 """`specrouter serve`"""
 
 import logging
+import os
 import socket
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ from specrouter.cli.flags import option
 from specrouter.engine.options import Options
 from specrouter.engine.router import SpecRouter
 from specrouter.errors import SetupError
+from specrouter.files import read_text
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,24 @@ def serve(
     max_running: Annotated[
         int, option("--max-running", "The most requests that run at once.")
     ] = Options.max_running,
+    max_queue: Annotated[
+        int, option("--max-queue", "The most requests that wait. More get a 429.")
+    ] = Options.max_queue,
+    chat_template: Annotated[
+        Path | None, option("--chat-template", "A Jinja file, in place of the model's template.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, option("--allow-origin", "A web origin that may call. Repeatable.")
+    ] = None,
+    request_timeout: Annotated[
+        float, option("--request-timeout", "Seconds that a request may take.", min=0.001, max=1e7)
+    ] = 3600,
+    drain_timeout: Annotated[
+        float, option("--drain-timeout", "Seconds to finish requests on SIGTERM.", min=0, max=1e7)
+    ] = 25,
+    step_timeout: Annotated[
+        float, option("--step-timeout", "Seconds after which a step is hung, and the server exits.")
+    ] = Options.step_timeout,
     prefix_cache: Annotated[
         bool, option("--prefix-cache/--no-prefix-cache", "Reuse the KV of known prefixes.")
     ] = True,
@@ -49,15 +69,14 @@ def serve(
     profile: Annotated[Path | None, option("--profile", "A profile to start from.")] = None,
 ) -> None:
     """Serve a pool behind an OpenAI-compatible API."""
-    import uvicorn
-
     from specrouter.server.access import Access
     from specrouter.server.app import create_app
+    from specrouter.server.running import Server
 
     # The port is taken first, so that a clash shows before minutes of downloading.
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
-        access = Access(address, tuple(api_key or ()), admin_key)
+        access = Access(address, tuple(api_key or ()), admin_key, tuple(allow_origin or ()))
         with SpecRouter(
             pool,
             target=target,
@@ -68,16 +87,23 @@ def serve(
             max_model_len=max_model_len,
             kv_memory=flags.parse_size(kv_memory) if kv_memory else None,
             max_running=max_running,
+            max_queue=max_queue,
+            step_timeout=step_timeout,
+            chat_template=chat_template and read_text(chat_template),
             prefix_cache=prefix_cache,
             length_policy=length_policy,
             state_dir=state_dir,
             profile=profile,
         ) as router:
-            app = create_app(router, served_model_name or (), access)
+            app = create_app(router, served_model_name or (), access, request_timeout)
             url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
             log.info("Serving %s at %s", router.pool.spec.target.model, url)
-            config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)
-            uvicorn.Server(config).run([listener])
+            server, failure = Server(app, drain_timeout, router.engine.stop), router.engine.failure
+            failure.add_done_callback(server.leave)
+            server.serve_on(listener)
+            if failure.done():
+                log.error("Error: %s", failure.result())
+                os._exit(1)  # An orderly exit could wait for ever on a hung thread or device.
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -10,6 +10,7 @@ from statistics import median
 from specrouter.engine.options import Options
 from specrouter.errors import SetupError
 from specrouter.files import shipped
+from specrouter.models import machine
 from specrouter.models.executor import PAGE_SIZE, Span
 from specrouter.models.pool import Model, Pool
 from specrouter.routing.latency import ROWS, Latency
@@ -18,14 +19,17 @@ from specrouter.routing.profile_file import Subject, read_profile
 
 log = logging.getLogger(__name__)
 
-_TIMED_ROWS = [rows for rows in ROWS if rows <= 32]  # Larger passes are learnt from prompts.
+_MOST_CPU_ROWS = 32  # Larger passes take long there, and are learnt from prompts.
 _SWEEPS = 3
 _ENOUGH_S = 3.0  # No further sweep starts after this long.
 
 
 def subject_of(pool: Pool) -> Subject:
     fingerprints = {name: model.placement.fingerprint for name, model in pool.models.items()}
-    places = sorted({f"{m.executor.backend} on {m.executor.device}" for m in pool.models.values()})
+    places = dict.fromkeys(
+        f"{p.spec.backend} {p.spec.dtype} on {' and '.join(map(machine.device_name, p.shares))}"
+        for p in (model.placement for model in pool.models.values())
+    )
     return Subject(fingerprints, pool.spec.rule, ", ".join([pool.machine, *places]))
 
 
@@ -59,13 +63,14 @@ def measure_latencies(
     began = time.perf_counter()
     for _ in range(sweeps):
         # Models take turns, as in a step, so that a small one is not timed from the CPU's cache.
-        for rows in _TIMED_ROWS:
+        for rows in ROWS:
             for name, model in pool.models.items():
-                times[name, rows].append(_time_pass(model, rows))
+                if rows <= _MOST_CPU_ROWS or model.executor.device != "cpu":
+                    times[name, rows].append(_time_pass(model, rows))
         if time.perf_counter() - began > enough_s:
             break
     return {
-        name: _latency(model, [median(times[name, rows]) for rows in _TIMED_ROWS])
+        name: _latency(model, [median(times[name, rows]) for rows in ROWS if (name, rows) in times])
         for name, model in pool.models.items()
     }
 
@@ -81,8 +86,9 @@ def _time_pass(model: Model, rows: int) -> float:
 def _latency(model: Model, measured: list[float]) -> Latency:
     # Noise only ever adds time, so a pass takes no longer than any larger one did.
     curve = list(accumulate(reversed(measured), min))[::-1]
-    per_row = (curve[-1] - curve[-3]) / (_TIMED_ROWS[-1] - _TIMED_ROWS[-3])
-    curve += [curve[-1] + per_row * (rows - _TIMED_ROWS[-1]) for rows in ROWS[len(curve) :]]
+    timed = ROWS[: len(curve)]
+    per_row = (curve[-1] - curve[-3]) / (timed[-1] - timed[-3])
+    curve += [curve[-1] + per_row * (rows - timed[-1]) for rows in ROWS[len(curve) :]]
     # Until long contexts are observed: KV is read as fast as weights are, and attention's float32
     # products take twice as long as those of the weights.
     placement, c = model.placement, model.placement.checkpoint

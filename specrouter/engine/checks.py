@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any, cast
 
+from specrouter.engine.grammars import compile_grammar, lark_for
 from specrouter.engine.request import Request, Speculation
 from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
@@ -17,8 +18,10 @@ from specrouter.speculation.sampling import Sampling
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_LOGPROBS = 20
+MAX_BIASES = 16384
 
-_RANGES: dict[str, tuple[type, float, float]] = {
+RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (Real, 0, 100),
     "top_k": (Integral, -1, 2**63),
     "top_p": (Real, 0, 1),
@@ -40,6 +43,13 @@ def build_request(
     speculation: object = None,
     prediction: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    guided_json: Mapping[str, Any] | str | None = None,
+    guided_regex: str | None = None,
+    guided_choice: Sequence[str] | None = None,
+    grammar: tuple[str, str] | None = None,
+    logprobs: int | None = None,
+    prompt_logprobs: int | None = None,
     stop: str | Sequence[str] | None = None,
     stop_token_ids: Sequence[int] = (),
     ignore_eos: bool = False,
@@ -48,31 +58,49 @@ def build_request(
     scope: str = "",
     **sampling: Any,
 ) -> Request:
-    """With no `max_tokens`, the answer may fill the context."""
+    """With no `max_tokens`, the answer may fill the context.
+
+    `grammar` is the field to blame for it, and Lark that defines the rule `answer`.
+    """
     vocabulary = pool.checkpoint.vocabulary
-    prompt = _encode(pool, prompt, chat_template_kwargs)
+    prompt = _encode(pool, prompt, chat_template_kwargs, tools)
     if not prompt:
         raise RequestError("the prompt is empty", "prompt")
     if max_tokens is not None:
         _check_number("max_tokens", max_tokens, Integral, 0, 2**63)
     if len(prompt) + (1 if max_tokens is None else max_tokens) > pool.context:
+        size = f"over {pool.context}" if len(prompt) > pool.context else len(prompt)
         raise RequestError(
-            f"the prompt has {len(prompt)} tokens and the answer needs "
+            f"the prompt has {size} tokens and the answer needs "
             f"{1 if max_tokens is None else max_tokens}, but the context holds {pool.context}; "
             "shorten the prompt or lower max_tokens",
             "prompt",
             "context_length_exceeded",
         )
     for param, tokens in (("prompt", prompt), ("stop_token_ids", stop_token_ids)):
-        _check_tokens(param, tokens, vocabulary)
+        check_tokens(param, tokens, vocabulary)
     stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
     if len(stops) > MAX_STOPS or any(
         not isinstance(s, str) or len(s) > MAX_STOP_LENGTH for s in stops
     ):
         limit = f"at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters"
         raise RequestError(f"stop takes {limit}", "stop")
+    for param, count in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
+        if count is not None:
+            _check_number(param, count, Integral, 0, MAX_LOGPROBS)
+    guided = {
+        "guided_json": guided_json,
+        "guided_regex": guided_regex,
+        "guided_choice": guided_choice,
+    }
+    grammars = [(p, f"answer: {lark_for(p, v)}") for p, v in guided.items() if v is not None]
+    grammars += filter(None, [grammar])
+    if len(grammars) > 1:
+        raise RequestError(f"give only one of {' and '.join(dict(grammars))}", grammars[0][0])
+    # Nothing can follow the end of a grammar, so that end is never ignored.
+    endless = ignore_eos and not grammars
     end_tokens = frozenset(stop_token_ids) | (
-        frozenset() if ignore_eos else pool.checkpoint.end_tokens
+        frozenset() if endless else pool.checkpoint.end_tokens
     )
     if len(end_tokens) >= vocabulary:
         raise RequestError("stop_token_ids leaves no token to generate", "stop_token_ids")
@@ -82,12 +110,23 @@ def build_request(
         sampling=_build_sampling(sampling, vocabulary),
         end_tokens=end_tokens,
         speculation=None if speculation is None else parse_speculation(speculation, pool),
-        prediction=pool.tokenizer.encode(prediction or "", False, "prediction")[: pool.context],
+        prediction=pool.tokenizer.encode(prediction or "", pool.context, False, "prediction"),
         stop=tuple(filter(None, stops)),
         include_stop_str_in_output=include_stop_str_in_output,
         skip_special_tokens=skip_special_tokens,
+        grammar=next(
+            (compile_grammar(pool, lark, p, is_thinking(pool, prompt)) for p, lark in grammars),
+            None,
+        ),
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
         scope=scope,
     )
+
+
+def is_thinking(pool: Pool, prompt: list[int]) -> bool:
+    """Whether the prompt itself opens a block of reasoning, as some chat templates do."""
+    return pool.tokenizer.decode(prompt[-12:], False).rstrip().endswith("<think>")
 
 
 def parse_speculation(value: object, pool: Pool) -> Speculation:
@@ -117,11 +156,19 @@ def parse_speculation(value: object, pool: Pool) -> Speculation:
     return Speculation(tuple(chain), tuple(lengths))
 
 
-def _encode(pool: Pool, prompt: Prompt, variables: Mapping[str, Any] | None) -> list[int]:
+def _encode(
+    pool: Pool,
+    prompt: Prompt,
+    variables: Mapping[str, Any] | None,
+    tools: Sequence[Mapping[str, Any]] | None,
+) -> list[int]:
     if isinstance(prompt, str):
-        return pool.tokenizer.encode(prompt)
+        return pool.tokenizer.encode(prompt, pool.context)
     if len(prompt) and isinstance(prompt[0], Mapping):
-        return pool.tokenizer.encode_chat(cast(Sequence[Mapping[str, Any]], prompt), variables)
+        text = pool.tokenizer.render_chat(
+            cast(Sequence[Mapping[str, Any]], prompt), variables, tools
+        )
+        return pool.tokenizer.encode(text, pool.context, False, "messages")
     return list(cast(Sequence[int], prompt))
 
 
@@ -129,11 +176,13 @@ def _build_sampling(settings: dict[str, Any], vocabulary: int) -> Sampling:
     for name in settings.keys() - SAMPLING_FIELDS:
         raise RequestError(f"there is no setting named {name}", name)
     given = {name: value for name, value in settings.items() if value is not None}
-    for name in given.keys() & _RANGES.keys():
-        _check_number(name, given[name], *_RANGES[name])
-        given[name] = (float if _RANGES[name][0] is Real else int)(given[name])
+    for name in given.keys() & RANGES.keys():
+        _check_number(name, given[name], *RANGES[name])
+        given[name] = (float if RANGES[name][0] is Real else int)(given[name])
     sampling = Sampling(**given)
-    _check_tokens("logit_bias", list(sampling.logit_bias), vocabulary)
+    if len(sampling.logit_bias) > MAX_BIASES:
+        raise RequestError(f"logit_bias takes at most {MAX_BIASES} tokens", "logit_bias")
+    check_tokens("logit_bias", list(sampling.logit_bias), vocabulary)
     for bias in sampling.logit_bias.values():
         _check_number("logit_bias", bias, Real, -100, 100)
     return replace(sampling, seed=secrets.randbits(63)) if sampling.seed is None else sampling
@@ -146,6 +195,6 @@ def _check_number(param: str, value: Any, kind: type, least: float, most: float)
         raise RequestError(f"{param} must be {noun} from {least} to {most}", param)
 
 
-def _check_tokens(param: str, tokens: Sequence[Any], vocabulary: int) -> None:
+def check_tokens(param: str, tokens: Sequence[Any], vocabulary: int) -> None:
     if not all(isinstance(t, int | Integral) and 0 <= int(t) < vocabulary for t in tokens):
         raise RequestError(f"{param} must hold token ids from 0 to {vocabulary - 1}", param)

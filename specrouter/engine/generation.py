@@ -1,18 +1,27 @@
 """One request, from its admission to its last token."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import fmean
+
+import numpy as np
 
 from specrouter.engine.request import Metrics, Output, Request
 from specrouter.engine.text import TextStream
 from specrouter.errors import EngineError
 from specrouter.kv.sequence import Sequence
+from specrouter.models.arrays import beside
+from specrouter.models.executor import Array
 from specrouter.names import NGRAM, PREDICTION
 from specrouter.routing.agreement import band
 from specrouter.routing.history import History
 from specrouter.routing.profile import Profile
+from specrouter.speculation.chooser import Chooser
+from specrouter.speculation.driver import Fetch, Work
+from specrouter.speculation.logprobs import Logprob, measure_logprobs, read_logprobs
 from specrouter.speculation.lookup import Lookup
-from specrouter.speculation.rules import Proposal, make_rule
+from specrouter.speculation.proposal import Proposal
+from specrouter.speculation.rules import make_rule
 from specrouter.speculation.sampling import Sampler
 from specrouter.speculation.step import Step
 from specrouter.speculation.verdict import Verdict, judge
@@ -27,12 +36,18 @@ class Generation:
     ) -> None:
         self.request = request
         self.sequence = sequence
-        self.sampler = Sampler(request.sampling, len(request.prompt), request.end_tokens)
-        self.rule = make_rule(rule, request.sampling, request.choice)
+        sampler = Sampler(
+            request.sampling, len(request.prompt), request.end_tokens, request.grammar
+        )
+        self.chooser = Chooser(
+            sampler, make_rule(rule, request.sampling, request.choice), request.logprobs
+        )
         self.band = band(request.sampling.temperature)
-        self.lookups = {NGRAM: Lookup(), PREDICTION: Lookup([])}
+        self.lookups = {NGRAM: Lookup(None, sampler.constraint), PREDICTION: Lookup([])}
         if request.prediction:
-            self.lookups[PREDICTION] = Lookup.of_prediction(request.prompt, request.prediction)
+            self.lookups[PREDICTION] = Lookup.of_prediction(
+                request.prompt, request.prediction, sampler.constraint
+            )
         self.offers: dict[str, list[Proposal]] = {}  # The lookups' proposals for the next step.
         self.history = History()
         self.failed_drafters: set[str] = set()
@@ -40,6 +55,7 @@ class Generation:
         self._listener = listener
         self._text = text
         self._metrics = Metrics()
+        self._scored: list[Logprob] | None = None if request.prompt_logprobs is None else []
 
     @property
     def produced(self) -> int:
@@ -48,6 +64,22 @@ class Generation:
     @property
     def remaining(self) -> int:
         return self.request.max_tokens - self.produced
+
+    @property
+    def unscored(self) -> int:
+        """The prompt's tokens that still lack the logprobs asked for."""
+        return 0 if self._scored is None else len(self.request.prompt) - 1 - len(self._scored)
+
+    def score(self, logits: Array) -> Work[None]:
+        """Takes the target's rows for the next of those tokens."""
+        assert self._scored is not None and self.request.prompt_logprobs is not None
+        first = len(self._scored) + 1
+        tokens = beside(self.request.prompt[first : first + len(logits)], logits)
+        numbers = measure_logprobs(logits, tokens, self.request.prompt_logprobs)
+        [largest], fetched = yield Fetch([[logits.max()], numbers])
+        if not np.isfinite(largest):
+            raise FloatingPointError("its logits are not finite")
+        self._scored += read_logprobs(*fetched)
 
     def look_up(self, most: int) -> None:
         tokens = self.sequence.tokens
@@ -79,7 +111,7 @@ class Generation:
         """Makes the step's tokens final, and sends those that come before any stop."""
         request, before = self.request, self.produced
         self.sequence.commit()
-        self.rule.forget(self.sequence.committed)
+        self.chooser.settle(self.sequence.tokens)
         text, tokens, reason = "", [], None
         for token in (proposal.token for proposal in step.chosen):
             tokens.append(token)
@@ -93,14 +125,15 @@ class Generation:
         if step.drafted:
             self._metrics.drafted += step.drafted
             self._metrics.accepted[min(step.accepted, len(tokens))] += 1
+        logprobs = [p.logprob for p in step.chosen[: len(tokens)] if p.logprob]
         if reason or not self.remaining:
-            self.finish(text, tokens, reason or "length")
+            self.finish(Output(text, tokens, reason or "length", logprobs=logprobs))
         else:
-            self._listener(Output(text, tokens))
+            self._send(Output(text, tokens, logprobs=logprobs))
 
-    def finish(self, text: str, tokens: list[int], reason: str) -> None:
+    def finish(self, last: Output) -> None:
         self.abandon()
-        self._listener(Output(text + self._text.flush(), tokens, reason, self._metrics))
+        self._send(replace(last, text=last.text + self._text.flush(), metrics=self._metrics))
 
     def fail(self, error: EngineError) -> None:
         self.abandon()
@@ -109,6 +142,10 @@ class Generation:
     def abandon(self) -> None:
         self.finished = True
         self.sequence.release()
+
+    def _send(self, output: Output) -> None:
+        scored, self._scored = self._scored, None
+        self._listener(replace(output, prompt_logprobs=scored) if scored else output)
 
     def _count_prediction(self, verdicts: list[Verdict], step: Step) -> None:
         for verdict in verdicts:

@@ -2,98 +2,154 @@
 
 import logging
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from specrouter.engine.generation import Listener
-from specrouter.engine.request import Request
+from specrouter.engine.request import Output, Request
 from specrouter.engine.scheduler import Scheduler
-from specrouter.errors import EngineError, first_line
+from specrouter.errors import BusyError, EngineError, first_line
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _IDLE_AFTER_S = 0.5  # A shorter pause is a client between two requests.
+_WATCHES = 8  # Looks at a round within its time limit. A pause of the whole process costs one.
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler) -> None:
+        self.failure: Future[EngineError] = Future()  # Set if the engine stops by itself.
         self._scheduler = scheduler
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._door = threading.Lock()  # Nothing enters the inbox once `_stopped` is set.
+        self._door = threading.RLock()  # Nothing enters the inbox once `_stopped` is set.
         self._stopped: EngineError | None = None
+        # Those who wait are kept here, so that they can be told even if the engine's thread hangs.
+        self._listeners: dict[Request, Listener] = {}
+        self._futures: set[Future[Any]] = set()
+        self._round: object | None = None  # Names the round under way.
         self._thread = threading.Thread(target=self._run, name="specrouter-engine", daemon=True)
         self._thread.start()
+        threading.Thread(target=self._watch, name="specrouter-watchdog", daemon=True).start()
 
     @property
     def is_running(self) -> bool:
         return self._stopped is None
 
-    def submit(self, request: Request, listener: Listener) -> None:
-        self._post(lambda: self._scheduler.add(request, listener))
+    def check_room(self) -> None:
+        options = self._scheduler.options
+        if len(self._listeners) >= options.max_running + options.max_queue:
+            raise BusyError("the queue is full; try again shortly")
+
+    def submit(self, listeners: Mapping[Request, Listener]) -> None:
+        """Takes all of the requests, or none."""
+
+        def add() -> None:
+            for request in listeners:
+                self._scheduler.add(request, partial(self._deliver, request))
+
+        with self._door:
+            self.check_room()
+            self._post(add)
+            self._listeners |= listeners
 
     def cancel(self, *requests: Request) -> None:
         """Harmless for those that have finished."""
-        with suppress(EngineError):
-            self._post(lambda: self._scheduler.cancel(set(requests)))
+        with self._door, suppress(EngineError):
+            if live := {request for request in requests if self._listeners.pop(request, None)}:
+                self._post(lambda: self._scheduler.cancel(live))
 
     def call(self, function: Callable[[Scheduler], T]) -> Future[T]:
         """Runs a function on the engine's thread, between two rounds."""
         future: Future[T] = Future()
 
         def run() -> None:
-            if future.set_running_or_notify_cancel():
+            with suppress(InvalidStateError):
                 try:
                     future.set_result(function(self._scheduler))
                 except Exception as error:
                     future.set_exception(error)
 
-        self._post(run)
+        with self._door:
+            self._post(run)
+            self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
         return future
 
+    def stop(self, reason: EngineError) -> None:
+        """Fails everything that is waiting, without waiting for the pass under way."""
+        with self._door:
+            self._stopped = reason = self._stopped or reason
+            self._inbox.put(lambda: None)
+            listeners, self._listeners = self._listeners, {}
+            for listener in listeners.values():
+                listener(reason)
+            for future in list(self._futures):
+                with suppress(InvalidStateError):
+                    future.set_exception(reason)
+
     def close(self) -> None:
-        """Fails the requests that are left, and waits for the pass under way."""
-        self._stop(EngineError("the engine is shut down"))
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        """Stops, and waits for the pass under way unless it hangs."""
+        self.stop(EngineError("the engine is shut down"))
+        while threading.current_thread() is not self._thread and self._thread.is_alive():
+            if self.failure.done():
+                return
+            self._thread.join(0.1)
 
     def _post(self, message: Callable[[], object]) -> None:
-        with self._door:
-            if self._stopped:
-                raise EngineError(str(self._stopped))
-            self._inbox.put(message)
+        if self._stopped:
+            raise EngineError(str(self._stopped))
+        self._inbox.put(message)
 
-    def _stop(self, reason: EngineError) -> None:
+    def _deliver(self, request: Request, output: Output | EngineError) -> None:
+        ends = isinstance(output, EngineError) or output.finish_reason
         with self._door:
-            self._stopped = self._stopped or reason
-            self._inbox.put(lambda: None)
+            if listener := (self._listeners.pop if ends else self._listeners.get)(request, None):
+                listener(output)
+
+    def _fail(self, reason: EngineError) -> None:
+        self.stop(reason)
+        with suppress(InvalidStateError):
+            self.failure.set_result(reason)
+
+    def _watch(self) -> None:
+        limit, seen, looks = self._scheduler.options.step_timeout, None, 0
+        while self._thread.is_alive() and looks < _WATCHES:
+            self._thread.join(limit / _WATCHES)
+            looks = looks + 1 if self._round is not None and self._round is seen else 0
+            seen = self._round
+        if looks >= _WATCHES:
+            self._fail(EngineError(f"a step has hung for {limit:g} s; see --step-timeout"))
 
     def _run(self) -> None:
         try:
             self._serve()
         except Exception as error:
             log.exception("The engine stopped")
-            self._stop(EngineError(f"the engine stopped: {first_line(error)}"))
-        assert self._stopped
-        self._read_inbox(0)
-        self._scheduler.fail_all(self._stopped)
+            self._fail(EngineError(f"the engine stopped: {first_line(error)}"))
+
+    def _watched(self, work: Callable[[], None]) -> None:
+        self._round = object()
+        work()
+        self._round = None
 
     def _serve(self) -> None:
         scheduler, prober, idle = self._scheduler, self._scheduler.prober, False
         while not self._stopped:
             if scheduler.queue:
-                scheduler.run_round()
+                self._watched(scheduler.run_round)
                 idle = False
                 self._read_inbox(0)
             elif not prober.is_due(idle=True):
                 self._read_inbox(None)
             elif not self._read_inbox(0 if idle else _IDLE_AFTER_S):
                 idle = True
-                prober.advance(idle)
+                self._watched(partial(prober.advance, idle))
 
     def _read_inbox(self, wait_s: float | None) -> bool:
         """Handles every message, and says whether there was one."""

@@ -1,5 +1,6 @@
 """Settings of an engine that do not belong to its pool."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,9 @@ class Options:
     max_model_len: int | None = None
     kv_memory: int | None = None  # Bytes, for all models together.
     max_running: int = 32
+    max_queue: int = 256  # Requests that may wait beyond those. Each choice of `n` counts.
+    step_timeout: float = 300  # Seconds after which a round counts as hung.
+    chat_template: str | None = None  # Jinja, in place of the model's own.
     prefix_cache: bool = True
     length_policy: str = "confidence"
     batch_cap: bool = True
@@ -34,8 +38,10 @@ class Options:
             ("max_model_len", 2),
             ("kv_memory", 1),
             ("max_running", 1),
+            ("max_queue", 0),
+            ("step_timeout", 0.01),
         ):
-            if (value := getattr(self, name)) is not None and value < least:
+            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
                 raise SetupError(f"{name} is {value}; it must be at least {least}")
         if (self.threads or 1) > 1024:
             raise SetupError(f"threads is {self.threads}; it must be at most 1024")

@@ -1,20 +1,21 @@
 """Measures every model on recent text, so that a chain that nobody runs can still be found."""
 
-from collections.abc import Generator
-from itertools import combinations
+from functools import partial
 
 from specrouter.engine.generation import Generation
 from specrouter.engine.request import Request
 from specrouter.kv.sequence import KvCache, Sequence
-from specrouter.models.executor import PAGE_SIZE, Array
+from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.pool import Pool
 from specrouter.names import NGRAM
 from specrouter.routing.agreement import band
 from specrouter.routing.profile import Profile
 from specrouter.speculation import driver
-from specrouter.speculation.driver import Call, Job
+from specrouter.speculation.chooser import Chooser, rows_of
+from specrouter.speculation.driver import Call, Job, Work
 from specrouter.speculation.lookup import Lookup
-from specrouter.speculation.rules import make_rule, proposal_of
+from specrouter.speculation.proposal import Proposal
+from specrouter.speculation.rules import make_rule
 from specrouter.speculation.sampling import Sampler
 from specrouter.speculation.verdict import judge
 
@@ -28,12 +29,12 @@ _BUSY_CREDIT_MS = 1000  # Under traffic with no pause, a probe starts once this 
 
 def compare(
     pool: Pool, profile: Profile, sequence: Sequence, request: Request, text: list[int], weight: int
-) -> Generator[Call, Array, None]:
+) -> Work[None]:
     """Has every model choose each token of `text`, which continues the sequence, and records how
     each pair agrees. The pages must be reserved."""
     models = [n for n, m in pool.models.items() if m.context >= sequence.committed + len(text)]
     sampler = Sampler(request.sampling, len(request.prompt), request.end_tokens)
-    rule = make_rule(pool.spec.rule, request.sampling, request.choice)
+    chooser = Chooser(sampler, make_rule(pool.spec.rule, request.sampling, request.choice))
     rows = {n: max(8, int(_PASS_MS * 32 / float(profile.pass_ms(n, 32)))) for n in models}
     for model in reversed(models):  # The target first, which brings along those that read its KV.
         while sequence.lag(model) > 1:
@@ -43,25 +44,23 @@ def compare(
 
     lookup, size = Lookup(), min(PAGE_SIZE, rows[pool.target])
     for first in range(0, len(text), size):
-        start, logits = len(sequence.tokens), {}
-        sequence.tokens += text[first : first + size]
+        start, tokens = len(sequence.tokens), sequence.tokens
+        tokens += text[first : first + size]
+        places = rows_of(tokens, len(tokens) - start + 1)[:-1]
+        found = [lookup.propose(tokens[:at], at, 1) for at in range(start, len(tokens))]
+        offered = {NGRAM: [bool(draft) for draft in found]}
+        drafts = {NGRAM: [draft[0] if draft else Proposal(0, 0) for draft in found]}
         for model in models:
-            end = len(sequence.tokens) - 1
-            logits[model] = yield Call(sequence, model, end, wanted=end - start + 1)
-        for position in range(start, len(sequence.tokens)):
-            drafts = {NGRAM: lookup.propose(sequence.tokens[:position], position, 1)}
-            for model in models:
-                row = logits[model][position - start]
-                scores = sampler.scores(row, sequence.tokens, position)
-                token = rule.choose(scores, position, None)
-                drafts[model] = [proposal_of(token, row, scores, rule.beliefs(scores, position))]
-            for pair in combinations(drafts, 2):
-                draft, [own] = drafts[pair[0]], drafts[pair[1]]
-                token = rule.choose(own.scores, position, draft[0] if draft else None)
-                verdict = judge(pair, draft, [own._replace(token=token)], request.sampling)
-                record = profile.observed(*pair, band(request.sampling.temperature))
-                record.observe(verdict.offered, verdict.outcomes, verdict.divergences, weight)
-            rule.forget(position + 1)
+            logits = yield Call(sequence, model, len(tokens) - 1, wanted=len(places))
+            choose = partial(chooser.choose, logits, tokens, places)
+            for drafter, draft in drafts.items():
+                own = yield from choose(draft, drafting=False, measure=True)
+                record = profile.observed(drafter, model, band(request.sampling.temperature))
+                for i, there in enumerate(offered.get(drafter, [True] * len(own))):
+                    verdict = judge((drafter, model), [draft[i]] if there else [], [own[i]])
+                    record.observe(there, verdict.outcomes, verdict.divergences, weight)
+            drafts[model] = yield from choose(drafting=True)
+        chooser.settle(tokens)
 
 
 class Prober:
@@ -78,7 +77,8 @@ class Prober:
         self._under_way: tuple[Job, Sequence] | None = None
 
     def notice(self, generation: Generation) -> None:
-        if generation.produced >= PAGE_SIZE and len(self._pool.models) > 1:
+        free = generation.request.grammar is None
+        if free and generation.produced >= PAGE_SIZE and len(self._pool.models) > 1:
             self._latest = generation
 
     def earn(self, working_ms: float) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specrouter.names import Chain
+from specrouter.speculation.grammar import Grammar
+from specrouter.speculation.logprobs import Logprob
 from specrouter.speculation.sampling import Sampling
 
 
@@ -30,8 +32,12 @@ class Request:
     stop: tuple[str, ...] = ()
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    grammar: Grammar | None = None
+    logprobs: int | None = None  # With the logprob of each token, this many alternatives.
+    prompt_logprobs: int | None = None  # The same for the prompt's tokens.
     choice: int = 0  # Which of a prompt's `n` choices this is. Each has its own noise.
     scope: str = ""  # Cached prefixes are shared only within a scope.
+    family: str | None = None  # Choices that share their prompt's KV even with no prefix cache.
 
 
 @dataclass
@@ -73,10 +79,17 @@ class Output:
     token_ids: list[int]
     finish_reason: str | None = None  # "stop" or "length"
     metrics: Metrics | None = None
+    logprobs: list[Logprob] = field(default_factory=list)  # One for each token, if asked for.
+    # In the first piece, if asked for: one for each token of the prompt but its first.
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
 
     @staticmethod
     def join(outputs: Iterable["Output"]) -> "Output":
         pieces = list(outputs)
         tokens = [token for piece in pieces for token in piece.token_ids]
         text = "".join(piece.text for piece in pieces)
-        return Output(text, tokens, pieces[-1].finish_reason, pieces[-1].metrics)
+        logprobs = [logprob for piece in pieces for logprob in piece.logprobs]
+        first, last = pieces[0], pieces[-1]
+        return Output(
+            text, tokens, last.finish_reason, last.metrics, logprobs, first.prompt_logprobs
+        )

@@ -27,6 +27,7 @@ def load_pool(spec: PoolSpec, options: Options) -> Pool:
         instruction_set=options.instruction_set,
         max_model_len=options.max_model_len,
         kv_memory=options.kv_memory,
+        chat_template=options.chat_template,
     )
 
 
@@ -85,7 +86,7 @@ class SpecRouter:
 
     def _outputs(self, request: Request) -> Iterator[Output]:
         outputs: SimpleQueue[Output | EngineError] = SimpleQueue()
-        self.engine.submit(request, outputs.put)
+        self.engine.submit({request: outputs.put})
         try:
             while True:
                 output = outputs.get()

@@ -2,37 +2,32 @@
 
 import logging
 from collections import Counter
-from collections.abc import Generator
 from dataclasses import dataclass
 from statistics import fmean
 
-import numpy as np
-
 from specrouter.engine import pins
 from specrouter.engine.activity import Activity
+from specrouter.engine.budget import Budget
 from specrouter.engine.generation import Generation, Listener
 from specrouter.engine.options import Options
 from specrouter.engine.probe import Prober
 from specrouter.engine.queue import Queue
-from specrouter.engine.request import Request, Speculation
+from specrouter.engine.request import Output, Request, Speculation
 from specrouter.engine.text import TextStream
 from specrouter.errors import EngineError, first_line
 from specrouter.kv.sequence import KvCache, Sequence
-from specrouter.models.executor import Array, Span
+from specrouter.models.executor import Span
 from specrouter.models.pool import Pool
 from specrouter.routing.cost import MAX_LENGTH, Load
 from specrouter.routing.latency import ROWS, Shape
 from specrouter.routing.planner import Plan, Planner, Situation
 from specrouter.routing.profile import Profile
 from specrouter.speculation import driver
-from specrouter.speculation.driver import Call, Job
+from specrouter.speculation.driver import Call, Job, Work
 from specrouter.speculation.step import Step
 
 log = logging.getLogger(__name__)
 
-# The time that a round may spend on prompts and catch-up: little while streams wait on it.
-_SHARED_BUDGET_MS, _OWN_BUDGET_MS = 500, 2000
-_FEWEST_ROWS = 16
 _USUAL_LAG = 2 * MAX_LENGTH  # A lag up to this rides along with a drafter's call, unbudgeted.
 _MEASURE_EVERY = 8  # Rounds between measurements of divergence.
 _STRIKES = 3  # Failures in a row after which a drafter is no longer used at all.
@@ -46,9 +41,11 @@ class _Work:
     catch_up: list[Call]
     step: Step | None
 
-    def run(self) -> Generator[Call, Array, None]:
-        for call in self.catch_up:  # noqa: UP028 (a list cannot be sent the rows)
-            yield call
+    def run(self) -> Work[None]:
+        for call in self.catch_up:
+            logits = yield call
+            if call.wanted:
+                yield from self.generation.score(logits)
         if self.step:
             yield from self.step.run()
 
@@ -69,29 +66,23 @@ class Scheduler:
         self.prober = Prober(pool, self.cache, profile, self._timed)
         self._strikes = Counter[str]()
         self._rounds = 0
-        self._budget_ms = 0.0
 
     def add(self, request: Request, listener: Listener) -> None:
-        scope = request.scope if self.options.prefix_cache else None
+        scope = request.scope if self.options.prefix_cache else request.family
+        if request.prompt_logprobs is not None:  # A cached page has no logits.
+            scope = None
         sequence = Sequence(self.cache, request.prompt, scope)
         text = TextStream(self.pool.tokenizer, request)
         generation = Generation(request, listener, sequence, text, self.pool.spec.rule)
-        if request.max_tokens:
+        if request.max_tokens or generation.unscored:
             self.queue.waiting.append(generation)
         else:
-            generation.finish("", [], "length")
+            generation.finish(Output("", [], "length"))
 
     def cancel(self, requests: set[Request]) -> None:
         for generation in (*self.queue.running, *self.queue.waiting):
             if generation.request in requests:
                 generation.abandon()
-        self.queue.sweep()
-
-    def fail_all(self, error: EngineError) -> None:
-        self.prober.abandon()
-        for generation in (*self.queue.running, *self.queue.waiting):
-            if not generation.finished:
-                generation.fail(error)
         self.queue.sweep()
 
     def run_round(self) -> None:
@@ -113,6 +104,8 @@ class Scheduler:
                 self._commit(generation, work.step, load, spent)
             else:
                 generation.sequence.commit()
+                if not (generation.remaining or generation.unscored):
+                    generation.finish(Output("", [], "length"))
         self.queue.sweep()
         self.prober.earn(spent)
         if self.queue and self.prober.is_due(idle=False):
@@ -124,9 +117,12 @@ class Scheduler:
         for generation in running:
             generation.sequence.adopt_prefix()
         decoding = [g for g in running if g.produced and g.sequence.lag(target) == 1]
-        shared = decoding and len(running) > 1
-        self._budget_ms = _SHARED_BUDGET_MS if shared else _OWN_BUDGET_MS
-        chunks = {g: self._afford(target, g.sequence) for g in running if g not in decoding}
+        budget = Budget(self.profile, shared=bool(decoding) and len(running) > 1)
+        chunks = {
+            g: budget.afford(target, g.sequence, g.unscored > 0)
+            for g in running
+            if g not in decoding
+        }
         context = fmean(len(g.sequence.tokens) for g in decoding) if decoding else 0
         load = Load(max(1, len(decoding)), context, sum(chunks.values()))
         situations = [self._situation(generation) for generation in decoding]
@@ -137,7 +133,7 @@ class Scheduler:
             if generation in chunks:
                 work = self._prefill(generation, chunks[generation])
             else:
-                work = self._decode(generation, plans[generation])
+                work = self._decode(generation, plans[generation], budget)
             if work and self._reserve(work):
                 works.append(work)
         return works, load
@@ -147,16 +143,19 @@ class Scheduler:
         target, sequence = self.pool.target, generation.sequence
         if rows == sequence.lag(target):
             return _Work(generation, [], self._step(generation, Plan((target,))))
-        call = Call(sequence, target, sequence.computed[target] + rows)
+        end = sequence.computed[target] + rows
+        call = Call(
+            sequence, target, end, max(0, generation.unscored - (len(sequence.tokens) - 1 - end))
+        )
         return _Work(generation, [call], None) if rows else None
 
-    def _decode(self, generation: Generation, plan: Plan) -> _Work:
+    def _decode(self, generation: Generation, plan: Plan, budget: Budget) -> _Work:
         """While a drafter is too far behind to catch up in this round, the target goes on alone."""
         sequence, calls = generation.sequence, []
         if plan.lengths and plan.lengths[-1]:
             for model in plan.chain[:-1]:
                 if model in self.pool.models and sequence.lag(model) > _USUAL_LAG:
-                    if rows := min(self._afford(model, sequence), sequence.lag(model) - 1):
+                    if rows := min(budget.afford(model, sequence), sequence.lag(model) - 1):
                         calls += self._chunks(sequence, model, rows)
                     if sequence.lag(model) - rows > _USUAL_LAG:
                         return _Work(
@@ -169,20 +168,6 @@ class Scheduler:
         start = sequence.computed[model]
         ends = [*range(start + ROWS[-1], start + rows, ROWS[-1]), start + rows]
         return [Call(sequence, model, end) for end in ends]
-
-    def _afford(self, model: str, sequence: Sequence) -> int:
-        """As many of the model's missing rows as the budget covers, which then pays for them."""
-        if self._budget_ms <= 0:
-            return 0
-        lag, done = sequence.lag(model), sequence.computed[model]
-        rows = np.arange(1.0, (min(lag, ROWS[-1]) if model == self.pool.target else lag) + 1)
-        ms = self.profile.pass_ms(model, rows, done, rows * (done + rows / 2))
-        count = max(min(lag, _FEWEST_ROWS), int(np.searchsorted(ms, self._budget_ms)))
-        # Rows that join a pass share its fixed cost, so each is charged at the rate of a full one.
-        self._budget_ms -= count * float(self.profile.pass_ms(model, ROWS[-1])) / ROWS[-1]
-        if count < lag:
-            self._budget_ms = 0
-        return count
 
     def _situation(self, generation: Generation) -> Situation:
         sequence = generation.sequence
@@ -209,9 +194,7 @@ class Scheduler:
 
     def _step(self, g: Generation, plan: Plan) -> Step:
         measure = self.planner.policy == "dsde" or self._rounds % _MEASURE_EVERY == 2
-        return Step(
-            g.sequence, g.sampler, g.rule, g.lookups, plan.chain, plan.lengths, plan.pace, measure
-        )
+        return Step(g.sequence, g.chooser, g.lookups, plan.chain, plan.lengths, plan.pace, measure)
 
     def _reserve(self, work: _Work) -> bool:
         """Takes the pages for the round's worst case."""
@@ -235,7 +218,9 @@ class Scheduler:
 
     def _recover(self, generation: Generation, call: Call | None, error: Exception) -> None:
         """A request goes on without a drafter that failed. Any other failure is its own end."""
-        if call and call.model != self.pool.target:
+        if isinstance(error, EngineError):
+            generation.fail(error)
+        elif call and call.model != self.pool.target:
             log.warning("Drafter %s drops out of a request: %s", call.model, first_line(error))
             self._strikes[call.model] += 1
             generation.failed_drafters.add(call.model)
@@ -243,6 +228,19 @@ class Scheduler:
         else:
             log.error("A request failed", exc_info=error)
             generation.fail(EngineError(f"generation failed: {first_line(error)}"))
+            self._check_target()
+
+    def _check_target(self) -> None:
+        """A target that cannot even compute one token has lost its device: the engine must stop."""
+        sequence = Sequence(self.cache, [0], None)
+        try:
+            if sequence.reserve([self.pool.target], 1):
+                logits = self.pool.models[self.pool.target].forward(
+                    [sequence.span(self.pool.target, 1, 1)]
+                )
+                float(logits.max())
+        finally:
+            sequence.release()
 
     def _timed(self, model: str, spans: list[Span], ms: float) -> None:
         rows = sum(len(span.tokens) for span in spans)

@@ -87,6 +87,12 @@ class Sequence:
                 table[index : index + 1] = [page]
                 self.advance(owner, (index + 1) * PAGE_SIZE)
 
+    def next_shareable(self, model: str) -> bytes | None:
+        """The digest of the page that the model computes next, if `adopt_prefix` could take it."""
+        index = self.computed[model] // PAGE_SIZE
+        whole = self.scope is not None and index < (self.committed - 1) // PAGE_SIZE
+        return self._digest(index) if whole else None
+
     def reserve(self, models: Iterable[str], length: int) -> bool:
         """Takes the pages for `length` positions of these models: all of them, or none."""
         pools, pages = self._cache.pools, -(-length // PAGE_SIZE)

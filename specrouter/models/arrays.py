@@ -1,5 +1,6 @@
 """Lets one piece of code work on numpy arrays and on torch tensors, wherever they are."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from specrouter.models.executor import Array
 
 def namespace(array: Array) -> Any:
     """numpy or torch. Callers keep to the functions that the two spell alike."""
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray | np.generic):
         return np
     import torch
 
@@ -17,16 +18,60 @@ def namespace(array: Array) -> Any:
 
 
 def beside(values: Any, other: Array) -> Array:
-    """`values` as an array on the device of `other`."""
+    """`values` as an array on the device of `other`. A copy to a GPU does not wait for it."""
     if isinstance(other, np.ndarray):
         return np.asarray(values.cpu() if hasattr(values, "cpu") else values)
-    return namespace(other).asarray(values, device=other.device)
+    return namespace(other).asarray(values).to(other.device, non_blocking=other.is_cuda)
 
 
-def descending(row: Array) -> Array:
-    return np.sort(row)[::-1] if isinstance(row, np.ndarray) else row.sort(descending=True).values
+def to_host(arrays: Sequence[Array]) -> list[Array]:
+    """Small arrays of one device as numpy's, in one transfer. float32 holds any token id."""
+    xp = namespace(arrays[0])
+    if xp is np:
+        return list(arrays)
+    flat = xp.cat([array.reshape(-1).float() for array in arrays]).cpu().numpy()
+    parts = np.split(flat, np.cumsum([array.numel() for array in arrays[:-1]], dtype=int))
+    return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
 
-def softmax(row: Array) -> Array:
-    weights = namespace(row).exp(row - row.max())
-    return weights / weights.sum()
+# The functions below work along the last axis of [row][token], and never wait for a device.
+
+
+def peak(rows: Array) -> Array:
+    return namespace(rows).amax(rows, axis=-1, keepdims=True)
+
+
+def descending(rows: Array) -> Array:
+    return -np.sort(-rows) if isinstance(rows, np.ndarray) else rows.sort(descending=True).values
+
+
+def softmax(rows: Array) -> Array:
+    if not isinstance(rows, np.ndarray):
+        return rows.softmax(-1)
+    weights = np.exp(rows - peak(rows))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def log_softmax(rows: Array) -> Array:
+    if not isinstance(rows, np.ndarray):
+        return rows.log_softmax(-1)
+    shifted = rows - peak(rows)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def pick(rows: Array, tokens: Array) -> Array:
+    """Each row's entry for its own token."""
+    return rows[namespace(rows).arange(len(rows), device=rows.device), tokens]
+
+
+def top(rows: Array, count: int) -> tuple[Array, Array]:
+    """The greatest entries, in order, and their tokens."""
+    count = min(count, rows.shape[-1])
+    if not isinstance(rows, np.ndarray):
+        return tuple(rows.topk(count))
+    # For a handful, repeated argmax is several times faster than a partition.
+    rest, tokens = rows.copy(), np.empty((len(rows), count), dtype=np.int64)
+    for place in range(count):
+        tokens[:, place] = rest.argmax(-1)
+        rest[np.arange(len(rows)), tokens[:, place]] = -np.inf
+    return np.take_along_axis(rows, tokens, -1), tokens

@@ -10,8 +10,11 @@ from typing import Any
 
 from specrouter.errors import SetupError, first_line
 
-_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHTS = ["model*.safetensors"]
 _SAMPLE_BYTES = 4096
+_STORED = {"F32": "float32", "F16": "float16"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 @dataclass(frozen=True)
@@ -23,15 +26,18 @@ class Tensor:
 
 class Checkpoint:
     def __init__(self, source: str) -> None:
-        from transformers import AutoConfig
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
         self.source = source
-        self.folder = _fetch(source)
+        with disable_progress_bars():  # A model may be refused before its weights are fetched.
+            self.folder = _fetch(source, _SMALL_FILES)
         if not (self.folder / "config.json").is_file():
             raise SetupError(f"{source} has no config.json; name a Hugging Face model's folder")
         try:
-            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-            self.config: Any = config.get_text_config()
+            whole = self._read_config()
+            self.architecture: str = whole.model_type
+            self.quantised = bool(getattr(whole, "quantization_config", None))
+            self.config: Any = whole.get_text_config()
             self.vocabulary: int = self.config.vocab_size
             self.layers: int = self.config.num_hidden_layers
             self.heads: int = self.config.num_attention_heads
@@ -39,7 +45,9 @@ class Checkpoint:
             self.head_dim: int = (
                 getattr(self.config, "head_dim", None) or self.config.hidden_size // self.heads
             )
-            self.context: int = self.config.max_position_embeddings
+            self.context = self._context()
+            if not all(path.is_file() for path in self._weight_files()):
+                self.folder = _fetch(source, _SMALL_FILES + _WEIGHTS)
             self.tensors = self._list_tensors()
         except SetupError:
             raise
@@ -51,9 +59,28 @@ class Checkpoint:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
 
     @property
-    def bytes_per_parameter(self) -> int:
-        largest = max(self.tensors.values(), key=lambda tensor: math.prod(tensor.shape))
-        return 4 if largest.dtype == "F32" else 2
+    def stored_bytes(self) -> int:
+        return sum(path.stat().st_size for path in {t.file for t in self.tensors.values()})
+
+    @property
+    def dtype(self) -> str:
+        """That of its floating-point weights."""
+        floats = [t for t in self.tensors.values() if t.dtype in (*_STORED, "BF16")]
+        largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
+        return _STORED.get(largest.dtype if largest else "", "bfloat16")
+
+    @property
+    def tied(self) -> bool:
+        """Whether the head is the embedding."""
+        stored = any(name.endswith("lm_head.weight") for name in self.tensors)
+        return bool(getattr(self.config, "tie_word_embeddings", False)) and not stored
+
+    @cached_property
+    def windows(self) -> list[int]:
+        """For each layer, the positions that a row attends to, or 0 for all."""
+        window = getattr(self.config, "sliding_window", None) or 0
+        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * self.layers
+        return [window if kind == "sliding_attention" else 0 for kind in kinds]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -91,18 +118,53 @@ class Checkpoint:
                     digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()[:16]
 
+    def _read_config(self) -> Any:
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        written = json.loads((self.folder / "config.json").read_text(encoding="utf-8"))
+        if "auto_map" in written and written.get("model_type") not in CONFIG_MAPPING:
+            raise SetupError(
+                f"{self.source} needs its own Python code, which is never run; upgrade "
+                "transformers, or choose a model that it supports"
+            )
+        config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        text = config.get_text_config()
+        kinds = set(getattr(text, "layer_types", None) or ())
+        if kinds - _ATTENTION_LAYERS or not getattr(text, "num_attention_heads", None):
+            raise SetupError(
+                f"{self.source} is a {config.model_type} model, whose recurrent state cannot be "
+                "rolled back; choose one with attention in every layer"
+            )
+        return config
+
+    def _context(self) -> int:
+        """The longest sequence in which each position is computed the same way."""
+        config = self.config
+        limits = [getattr(config, "max_position_embeddings", None) or 2048]
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # It switches on a batch's longest position.
+            limits.append(rope["original_max_position_embeddings"])
+        if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
+            limits.append(config.attention_chunk_size)
+        return int(min(limits))
+
+    def _weight_files(self) -> set[Path]:
+        index = self.folder / "model.safetensors.index.json"
+        if not index.is_file():
+            return {self.folder / "model.safetensors"}
+        names = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
+        return {self.folder / name for name in names}
+
     def _list_tensors(self) -> dict[str, Tensor]:
         from safetensors import safe_open
 
-        index = self.folder / "model.safetensors.index.json"
-        if index.is_file():
-            names = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
-        elif (self.folder / "model.safetensors").is_file():
-            names = {"model.safetensors"}
-        else:
-            raise SetupError(f"{self.source} has no model.safetensors; convert it to safetensors")
         tensors = {}
-        for path in (self.folder / name for name in names):
+        for path in self._weight_files():
+            if not path.is_file():
+                raise SetupError(
+                    f"{self.source} has no {path.name}, and pickled weights are never loaded; "
+                    "use a checkpoint in safetensors"
+                )
             with safe_open(path, "pt") as file:
                 for name in list(file.keys()):
                     part = file.get_slice(name)
@@ -110,7 +172,7 @@ class Checkpoint:
         return tensors
 
 
-def _fetch(source: str) -> Path:
+def _fetch(source: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
 
@@ -121,7 +183,9 @@ def _fetch(source: str) -> Path:
         raise SetupError(f"there is no folder {source}; give a model's folder or a hub id")
     repository, _, revision = source.partition("@")
     try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=_FILES))
+        return Path(
+            snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
+        )
     except GatedRepoError as error:
         raise SetupError(f"{source} is gated; accept its licence and set HF_TOKEN") from error
     except Exception as error:

@@ -29,6 +29,22 @@ def free_memory() -> int:
     return int(min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
 
 
+def accelerators() -> dict[str, int]:
+    """Each one's free bytes, by its torch name."""
+    import torch
+
+    if torch.backends.mps.is_available():
+        return {"mps": min(torch.mps.recommended_max_memory(), free_memory())}
+    devices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return {f"cuda:{index}": torch.cuda.mem_get_info(index)[0] for index in devices}
+
+
+def device_name(device: str) -> str:
+    import torch
+
+    return f"{device} ({torch.cuda.get_device_name(device)})" if "cuda" in device else device
+
+
 def processor() -> str:
     info = _read(Path("/proc/cpuinfo"))
     fields = ("model name", "cpu family", "model", "CPU part")

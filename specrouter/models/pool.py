@@ -9,8 +9,9 @@ from specrouter.models import machine
 from specrouter.models.arrays import namespace
 from specrouter.models.checkpoint import Checkpoint
 from specrouter.models.executor import PAGE_SIZE, Array, Executor, Span
-from specrouter.models.native.executor import NativeExecutor, open_cpu
-from specrouter.models.placement import Placement, count_pages, place
+from specrouter.models.layout import Layout
+from specrouter.models.loader import Distrusted, Loader
+from specrouter.models.placement import Placement
 from specrouter.models.pool_file import PoolSpec
 from specrouter.models.tokenizer import Tokenizer
 
@@ -51,51 +52,47 @@ class Pool:
         instruction_set: str | None = None,
         max_model_len: int | None = None,
         kv_memory: int | None = None,
+        chat_template: str | None = None,
     ) -> None:
         self.spec = spec
         self.target = spec.target.name
         threads = threads or machine.cores()
-        cpu, instruction_set = open_cpu(threads, instruction_set)
-        self.machine = f"{machine.processor()}, {instruction_set}, {threads} threads"
+        loader = Loader(threads, instruction_set)
+        self.machine = f"{machine.processor()}, {loader.instruction_set}, {threads} threads"
 
-        placements = place(spec, backend)
-        self.checkpoint = placements[-1].checkpoint
-        self.tokenizer = Tokenizer(self.checkpoint.tokenizer)
-        for placement in placements[:-1]:
-            _check_vocabulary(placement.checkpoint, self.checkpoint)
-        if max_model_len and max_model_len > self.checkpoint.context:
+        sources = dict.fromkeys(model.model for model in (spec.target, *spec.drafters))
+        checkpoints = {source: Checkpoint(source) for source in sources}
+        self.checkpoint = target = checkpoints[spec.target.model]
+        self.tokenizer = Tokenizer(
+            target.tokenizer, target.vocabulary, target.end_tokens, chat_template
+        )
+        for checkpoint in checkpoints.values():
+            _check_vocabulary(checkpoint, target)
+        if max_model_len and max_model_len > target.context:
             raise SetupError(
                 f"--max-model-len is {max_model_len}, but {self.target} holds "
-                f"{self.checkpoint.context} tokens; lower it"
+                f"{target.context} tokens; lower it"
             )
-        context = max_model_len or self.checkpoint.context
-        self.pages = count_pages(placements, context, kv_memory, fixed=bool(max_model_len))
-        self.context = min(context, self.pages * PAGE_SIZE)
-        if self.context < context:
-            log.warning("KV memory holds %d tokens, so that is the context", self.context)
+        context = max_model_len or target.context
 
-        executors: dict[str, Executor] = {}
-        for placement in reversed(placements):
-            model = placement.spec
-            log.info("Loading %s (%s, %s)", model.name, model.backend, _size(placement))
-            if model.backend == "torch":
-                from specrouter.models.torch.executor import TorchExecutor
-
-                executors[model.name] = TorchExecutor(
-                    placement.checkpoint, model.device, self.pages, threads
-                )
-            elif isinstance(target := executors.get(self.target), NativeExecutor) and (
-                model.from_target
-            ):
-                executors[model.name] = target.derive(model.quantization, model.layers)
-            else:
-                executors[model.name] = NativeExecutor.load(
-                    placement.checkpoint, model.quantization, self.pages, cpu
-                )
+        free, distrusted = {"cpu": machine.free_memory(), **machine.accelerators()}, set[str]()
+        while True:
+            layout = Layout(spec, checkpoints, free, backend, distrusted)
+            self.pages = layout.count_pages(context, kv_memory, fixed=bool(max_model_len))
+            try:
+                executors = loader.load(layout.placements, self.pages)
+                break
+            except Distrusted as error:
+                log.warning("%s failed its check on the native back end", error)
+                distrusted.add(str(error))
         self.models = {
-            p.spec.name: Model(p, executors[p.spec.name], self.checkpoint.vocabulary)
-            for p in placements
+            p.spec.name: Model(p, executors[p.spec.name], target.vocabulary)
+            for p in layout.placements
         }
+        self.context = min(context, self.pages * PAGE_SIZE)
+        level = logging.WARNING if self.context < context else logging.INFO
+        held = self.pages * PAGE_SIZE
+        log.log(level, "KV memory holds %d tokens, and the context is %d", held, self.context)
 
     @property
     def kv_owners(self) -> dict[str, str]:
@@ -113,10 +110,6 @@ class Pool:
         return (
             "bitwise" if self.models[self.target].executor.backend == "native" else "up to rounding"
         )
-
-
-def _size(placement: Placement) -> str:
-    return f"{placement.read_bytes / 1e9:.2f} GB"
 
 
 def _check_vocabulary(drafter: Checkpoint, target: Checkpoint) -> None:

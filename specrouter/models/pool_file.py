@@ -29,10 +29,16 @@ _TARGET_KEYS: _Keys = {
     "name": str,
     "model": str,
     "quantization": ("none", "int8", "int6", "int4"),
+    "dtype": ("auto", "bfloat16", "float16", "float32"),
     "backend": BACKENDS,
     "device": str,
 }
-_DRAFTER_KEYS: _Keys = {**_TARGET_KEYS, "from_target": bool, "layers": int}
+_DRAFTER_KEYS: _Keys = {
+    **_TARGET_KEYS,
+    "quantization": ("none", "int8", "int6", "int4", "auto"),
+    "from_target": bool,
+    "layers": int,
+}
 _KINDS = {
     int: "a whole number",
     str: "text in quotes",
@@ -46,9 +52,10 @@ _KINDS = {
 class ModelSpec:
     name: str
     model: str  # A hub id, with @revision if wanted, or a folder.
-    quantization: str = "none"
+    quantization: str = "none"  # For a drafter, "auto" is whatever makes it fastest.
     backend: str = "auto"
-    device: str = "cpu"
+    device: str = "auto"  # Or a torch device, or several joined by commas to spread it over them.
+    dtype: str = "auto"
     from_target: bool = False  # Made from the target's weights, and reads the target's KV.
     layers: int | None = None  # With from_target: only this many, the first ones.
 
@@ -74,7 +81,7 @@ def choose_pool(pool: str | Path | None, target: str | None, drafts: Sequence[st
         name = _default_name(draft)
         while name in (served.name, *LOOKUPS, *(drafter.name for drafter in drafters)):
             name += "-draft"
-        drafters.append(ModelSpec(name, draft, "int6"))
+        drafters.append(ModelSpec(name, draft, "auto"))
     copy = replace(served, name=f"{served.name}-int4", quantization="int4", from_target=True)
     return PoolSpec(served.name, served, tuple(drafters or [copy]))
 
@@ -136,7 +143,7 @@ class _Reader:
             if "layers" in table:
                 self._fail("layers needs from_target = true", "layers")
             return self._model(table, "[[drafters]]")
-        for key in table.keys() & {"model", "backend", "device"}:
+        for key in table.keys() & {"model", "backend", "device", "dtype"}:
             self._fail(f"a drafter with from_target = true takes its {key} from the target")
         if table.get("layers", 1) < 1:
             self._fail("layers must be at least 1", "layers")
@@ -152,7 +159,10 @@ class _Reader:
             self._fail(f'a {heading} table lacks model = "..." (a hub id or a folder)')
         beside = self._path.parent / table["model"]
         model = str(beside) if beside.is_dir() else table["model"]
-        return ModelSpec(**{"name": _default_name(model), **table, "model": model})
+        device = "".join(table.get("device", "auto").lower().split())
+        return ModelSpec(
+            **{"name": _default_name(model), **table, "model": model, "device": device}
+        )
 
     def _checked(self, table: dict[str, Any], keys: _Keys) -> dict[str, Any]:
         """The table with its keys and fixed words in lower case."""

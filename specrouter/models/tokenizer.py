@@ -1,54 +1,122 @@
 """Text and chat messages into tokens, and tokens into text."""
 
 import inspect
+import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from specrouter.errors import RequestError, first_line
+from specrouter.errors import RequestError, SetupError, first_line
+
+_CUT_TOKENS = 64  # Cutting a text adds fewer tokens than this at the cut.
 
 
 class Tokenizer:
     """Goes to the Rust tokenizer directly: transformers' wrapper is not safe across threads."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: int,
+        end_tokens: frozenset[int],
+        chat_template: str | None = None,
+    ) -> None:
         self._wrapper = tokenizer
+        self._vocabulary = vocabulary
+        self._end_tokens = end_tokens
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "messages"}
+        self.special = frozenset(i for i, t in tokenizer.added_tokens_decoder.items() if t.special)
+        if chat_template is not None:
+            tokenizer.chat_template = chat_template
+            try:
+                self.render_chat([{"role": "user", "content": "Hello"}])
+            except RequestError as error:
+                raise SetupError(f"--chat-template cannot be used: {error}") from error
 
     def encode(
-        self, text: str, add_special_tokens: bool = True, param: str = "prompt"
+        self, text: str, most: int = 2**40, add_special_tokens: bool = True, param: str = "prompt"
     ) -> list[int]:
+        """All of the text's tokens or, if there are more than `most`, only some more than that.
+
+        Tokenising takes far more memory than the text does, so a long text is tried in parts.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"{param} holds half of a surrogate pair", param) from error
-        # Only the batch call releases the GIL.
-        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        size = 2 * (most + _CUT_TOKENS)
+        while True:
+            # Only the batch call releases the GIL.
+            [encoding] = self._backend.encode_batch_fast([text[:size]], False, add_special_tokens)
+            if size >= len(text) or len(encoding) > most + _CUT_TOKENS:
+                return list(encoding.ids)
+            size *= 4
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
-    ) -> list[int]:
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> str:
         if not self.can_chat:
-            raise RequestError("this model has no chat template; send a plain prompt", "messages")
+            raise RequestError(
+                "this model has no chat template; send a plain prompt, or serve it with "
+                "--chat-template",
+                "messages",
+            )
         for name in self._reserved.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         try:
-            text = self._wrapper.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **(variables or {})
+            text: str = self._wrapper.apply_chat_template(
+                list(messages),
+                tools or None,
+                tokenize=False,
+                add_generation_prompt=True,
+                **(variables or {}),
             )
         except Exception as error:
             cause = first_line(error)
             raise RequestError(
                 f"the chat template refused the messages: {cause}", "messages"
             ) from error
-        return self.encode(text, add_special_tokens=False, param="messages")
+        return text
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def bytes_of(self, token: int) -> bytes:
+        if token in self.special:
+            return self.decode([token], skip_special_tokens=False).encode()
+        known = self._backend.id_to_token(token) is not None  # Else the vocabulary's padding.
+        return bytes(self.for_grammars.decode_bytes([token])) if known else b""
+
+    def in_lark(self, text: str) -> str:
+        """A marker such as <tool_call> in a grammar, where some are reachable only by their id."""
+        token = self._backend.token_to_id(text)
+        by_id = token is not None and self.for_grammars.is_special_token(token)
+        return f"<[{token}]>" if by_id else json.dumps(text)
+
+    def describe(self) -> dict[str, Any]:
+        names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+        return {
+            "tokenizer_class": type(self._wrapper).__name__,
+            **{name: getattr(self._wrapper, name) for name in names},
+        }
+
+    @cached_property
+    def for_grammars(self) -> Any:
+        from llguidance import LLTokenizer
+
+        size = max(self._vocabulary, self._backend.get_vocab_size())
+        return LLTokenizer(self._backend.to_str(), size, sorted(self._end_tokens) or None)
+
+    @property
+    def chat_template(self) -> str:
+        return str(self._wrapper.chat_template or "")
 
     @property
     def can_chat(self) -> bool:

@@ -5,15 +5,12 @@ import ipaddress
 import secrets
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.exceptions import HTTPException
+from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specrouter.errors import SetupError
 from specrouter.server.errors import error_response
-
-MAX_BODY_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -21,6 +18,7 @@ class Access:
     address: str = "127.0.0.1"  # The one that the server is bound to.
     api_keys: tuple[str, ...] = ()
     admin_key: str | None = None
+    origins: tuple[str, ...] = ()  # Web pages that may call the server.
 
     def __post_init__(self) -> None:
         if any(key is not None and not key.strip() for key in (*self.api_keys, self.admin_key)):
@@ -48,7 +46,7 @@ class Access:
 
 
 class Gate:
-    """Refuses what `Access` refuses, bounds the body, and names each request."""
+    """Refuses what `Access` refuses, and gives each key its own scope in the prefix cache."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
@@ -57,27 +55,13 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, received = Headers(scope=scope), 0
+        headers = Headers(scope=scope)
         scheme, _, key = headers.get("authorization", "").partition(" ")
         key = key.strip() if scheme.lower() == "bearer" else ""
         cache_scope = hashlib.sha256(key.encode()).hexdigest() if self._access.api_keys else ""
         scope.setdefault("state", {})["cache_scope"] = cache_scope
-
-        async def bounded() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-            return message
-
-        async def named(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["x-request-id"] = f"req-{secrets.token_hex(12)}"
-            await send(message)
-
         refusal = self._access.refusal(scope["path"], headers.get("host", ""), key)
-        return await (refusal or self._app)(scope, bounded, named)
+        return await (refusal or self._app)(scope, receive, send)
 
 
 def _is_loopback(host: str) -> bool:

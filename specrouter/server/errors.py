@@ -1,15 +1,29 @@
 """Every failure, as OpenAI's error object."""
 
 import json
+import logging
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from specrouter.errors import EngineError, RequestError
+from specrouter.errors import BusyError, EngineError, RequestError
+
+log = logging.getLogger(__name__)
+
+
+class Overtime(EngineError):
+    """A request passed its time limit."""
+
+
+def status_of(error: EngineError) -> int:
+    return 429 if isinstance(error, BusyError) else 504 if isinstance(error, Overtime) else 500
 
 
 class AsciiJSON(JSONResponse):
@@ -22,7 +36,7 @@ class AsciiJSON(JSONResponse):
 def error_body(
     status: int, message: str, param: str | None = None, code: str | None = None
 ) -> dict[str, Any]:
-    kinds = {401: "authentication_error", 403: "permission_error"}
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -37,7 +51,33 @@ def error_response(
     return AsciiJSON(error_body(status, message, param, code), status, headers)
 
 
+class Named:
+    """Gives every response an `x-request-id`, and a fault of ours the usual error object."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        name, started = f"req-{secrets.token_hex(12)}", False
+
+        async def named(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"], started = name, True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, named)
+        except Exception:
+            if started or scope["type"] != "http":
+                raise
+            log.exception("%s failed", name)
+            await error_response(500, f"internal error; the log has {name}")(scope, receive, named)
+
+
 def install(app: FastAPI) -> None:
+    app.add_middleware(Named)
+
     @app.exception_handler(RequestError)
     async def invalid(_: Request, error: RequestError) -> JSONResponse:
         status = 404 if error.code == "model_not_found" else 400
@@ -58,7 +98,8 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(EngineError)
     async def failed(_: Request, error: EngineError) -> JSONResponse:
-        return error_response(500, str(error))
+        headers = {"Retry-After": "1"} if isinstance(error, BusyError) else None
+        return error_response(status_of(error), str(error), headers=headers)
 
 
 def _is_field(part: str | int) -> bool:

@@ -4,16 +4,25 @@ import secrets
 import time
 from typing import Any
 
+from specrouter.engine.checks import is_thinking
 from specrouter.engine.request import Metrics, Output, Request
-from specrouter.server.schemas import ChatBody, GenerationBody
+from specrouter.models.pool import Pool
+from specrouter.server import tools
+from specrouter.server.choices import ChatChoice, Choice, TextChoice
+from specrouter.server.message import MessageParser
+from specrouter.server.schemas import ChatBody, CompletionBody
+from specrouter.server.translation import prompts_of
 
 
 class Reply:
     """Choices are numbered prompt by prompt, in the order of `requests`."""
 
-    def __init__(self, body: GenerationBody, model: str, requests: list[Request]) -> None:
+    def __init__(
+        self, body: CompletionBody | ChatBody, model: str, requests: list[Request], pool: Pool
+    ) -> None:
         self._body = body
         self._chat = isinstance(body, ChatBody)
+        self._choices = _choices(body, requests, pool)
         self._outputs: list[list[Output]] = [[] for _ in requests]
         self._prompt_tokens = sum(len(request.prompt) for request in requests if not request.choice)
         self._completion_tokens = 0
@@ -32,7 +41,8 @@ class Reply:
         return not self._unfinished
 
     def add(self, index: int, output: Output) -> None:
-        self._outputs[index].append(output)
+        if not self._body.stream:
+            self._outputs[index].append(output)
         self._completion_tokens += len(output.token_ids)
         if output.metrics:
             self._metrics += output.metrics
@@ -56,17 +66,10 @@ class Reply:
         return chunks
 
     def _choice(self, index: int, output: Output) -> dict[str, Any]:
-        choice: dict[str, Any] = {"index": index}
-        if not self._chat:
-            choice["text"] = output.text
-        elif not self._body.stream:
-            choice["message"] = {"role": "assistant", "content": output.text}
-        else:
-            role = {"role": "assistant"} if len(self._outputs[index]) == 1 else {}
-            choice["delta"] = {**role, "content": output.text}
-        if self._body.return_token_ids:
-            choice["token_ids"] = output.token_ids
-        return {**choice, "logprobs": None, "finish_reason": output.finish_reason}
+        choice = self._choices[index]
+        fields = choice.piece(output) if self._body.stream else choice.whole(output)
+        ids = {"token_ids": output.token_ids} if self._body.return_token_ids else {}
+        return {"index": index, **fields, **ids}
 
     def _usage(self) -> dict[str, Any]:
         usage: dict[str, Any] = {
@@ -83,3 +86,23 @@ class Reply:
 
     def _report(self) -> dict[str, Any]:
         return {"metrics": {"speculative_decoding": self._metrics.report()}}
+
+
+def _choices(body: CompletionBody | ChatBody, requests: list[Request], pool: Pool) -> list[Choice]:
+    tokenizer = pool.tokenizer
+    if requests[0].logprobs is not None:
+        _ = tokenizer.for_grammars  # It takes a while to build, so not on the event loop.
+    if isinstance(body, ChatBody):
+        names = {function.name for function in tools.callable_tools(body)}
+        settings = tools.dialect_of(tokenizer), names, tools.allows_several(body)
+        thinking = is_thinking(pool, requests[0].prompt)
+        return [ChatChoice(tokenizer, r, MessageParser(*settings, thinking)) for r in requests]
+    choices: list[Choice] = []
+    for request, prompt in zip(
+        requests, (p for p in prompts_of(body) for _ in range(body.n)), strict=True
+    ):
+        echo = None
+        if body.echo:
+            echo = prompt if isinstance(prompt, str) else tokenizer.decode(request.prompt, False)
+        choices.append(TextChoice(tokenizer, request, echo))
+    return choices

@@ -1,50 +1,24 @@
 """Request bodies. They settle types; the engine checks ranges, for library users too."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from specrouter.engine.checks import SAMPLING_FIELDS, Prompt
-from specrouter.errors import RequestError
+from specrouter.engine.checks import MAX_BIASES, MAX_LOGPROBS, RANGES
+from specrouter.routing.cost import MAX_LENGTH
 
 MAX_CHOICES = 256  # Prompts × n.
 
-_PASSED_ON = {
-    *SAMPLING_FIELDS,
-    "speculation",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "include_stop_str_in_output",
-    "skip_special_tokens",
-    "chat_template_kwargs",
-}
-# Known fields that are not honoured, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "logprobs": (),
-    "top_logprobs": (0,),
-    "prompt_logprobs": (),
-    "echo": (),
-    "suffix": ("",),
-    "best_of": (1,),
-    "response_format": ({"type": "text"},),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "structured_outputs": (),
-    "chat_template": (),
-    "use_beam_search": (),
-    "audio": (),
-}
+T = TypeVar("T")
+List = Annotated[list[T], Field(fail_fast=True)]  # A long list must not become as many errors.
 
 
-class _Body(BaseModel):
-    """Unknown fields are ignored, and null means absent."""
+def _ranged(name: str) -> Any:
+    _, least, most = RANGES[name]
+    return Field(None, json_schema_extra={"minimum": least, "maximum": most})
 
+
+class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="before")
@@ -53,95 +27,155 @@ class _Body(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
-class TextPart(_Body):
+class TextPart(Body):
     type: Literal["text"]
     text: str
 
 
-def _joined(content: str | list[TextPart], separator: str) -> str:
+def joined(content: str | list[TextPart], separator: str) -> str:
     return content if isinstance(content, str) else separator.join(part.text for part in content)
 
 
-class Message(_Body):
+class FunctionCall(Body):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(Body):
+    function: FunctionCall
+
+
+class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
-
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
-        return {**(self.model_extra or {}), "role": role, "content": _joined(self.content, "\n")}
+    content: str | List[TextPart] = ""
+    tool_calls: List[ToolCall] = []
 
 
-class Prediction(_Body):
+class Function(Body):
+    name: Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class JsonSchema(Body):
+    schema_: Annotated[dict[str, Any], Field(alias="schema")]
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Prediction(Body):
     type: Literal["content"] = "content"
-    content: str | list[TextPart]
+    content: str | List[TextPart]
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(_Body):
+# The engine parses this field, with better messages than a union's.
+SpeculationField = Annotated[
+    Any,
+    Field(
+        description="A chain is listed cheapest first and ends with the target.",
+        json_schema_extra={
+            "anyOf": [
+                {"enum": ["auto", "off"]},
+                {
+                    "type": "object",
+                    "required": ["chain"],
+                    "properties": {
+                        "chain": {"type": "array", "items": {"type": "string"}},
+                        "lengths": {
+                            "type": "array",
+                            "items": {"type": "integer", "minimum": 1, "maximum": MAX_LENGTH},
+                        },
+                    },
+                },
+            ]
+        },
+    ),
+]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+class GenerationBody(Body):
     model: str | None = None
-    max_tokens: int | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    speculation: Annotated[Any, Field(description='"auto", "off" or {"chain", "lengths"}')] = None
+    speculation: SpeculationField = None
     prediction: Prediction | None = None
     return_token_ids: bool = False
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
+    temperature: float | None = _ranged("temperature")
+    top_k: int | None = _ranged("top_k")
+    top_p: float | None = _ranged("top_p")
+    min_p: float | None = _ranged("min_p")
+    presence_penalty: float | None = _ranged("presence_penalty")
+    frequency_penalty: float | None = _ranged("frequency_penalty")
+    repetition_penalty: float | None = _ranged("repetition_penalty")
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True, max_length=MAX_BIASES)] | None = (
+        None
+    )
+    seed: int | None = _ranged("seed")
 
-    min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    min_tokens: int | None = _ranged("min_tokens")
+    stop: str | List[str] | None = None
+    stop_token_ids: List[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
 
-    def prompts(self) -> list[Prompt]:
-        raise NotImplementedError
-
-    def settings(self) -> dict[str, Any]:
-        """The arguments of `build_request`."""
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value is not False and value not in _UNSUPPORTED[name]:
-                raise RequestError(f"{name} is not supported; leave it out", name)
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return {
-            **{name: value for name, value in given.items() if name in _PASSED_ON},
-            "max_tokens": given.get("max_completion_tokens", self.max_tokens),
-            "prediction": self.prediction and _joined(self.prediction.content, ""),
-        }
+    response_format: ResponseFormat | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: List[str] | None = None
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
-    max_tokens: int | None = 16
+    """Unknown fields are ignored, and null means absent."""
 
-    def prompts(self) -> list[Prompt]:
-        prompt: Any = self.prompt
-        is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-        return [prompt] if is_one else list(prompt)
+    prompt: str | List[str] | List[StrictInt] | List[List[StrictInt]]
+    max_tokens: Annotated[int, Field(ge=0)] | None = 16
+    echo: bool = False
+    logprobs: Alternatives | None = None
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: int | None = None
+    """Unknown fields are ignored, and null means absent."""
+
+    messages: Annotated[List[Message], Field(min_length=1)]
+    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tools: List[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+
+class TokenizeBody(Body):
+    """Give `prompt` or `messages`."""
+
+    prompt: str | None = None
+    messages: Annotated[List[Message], Field(min_length=1)] | None = None
+    add_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def prompts(self) -> list[Prompt]:
-        return [[message.for_template() for message in self.messages]]
+
+class DetokenizeBody(Body):
+    tokens: List[StrictInt]
 
 
-class PinBody(_Body):
-    speculation: Any
+class PinBody(Body):
+    speculation: SpeculationField

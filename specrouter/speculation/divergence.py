@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from specrouter.models.arrays import beside, namespace
+from specrouter.models.arrays import log_softmax, namespace
 from specrouter.models.executor import Array
-from specrouter.speculation.sampling import Sampling
 
 
 class Divergence(NamedTuple):
@@ -12,21 +11,12 @@ class Divergence(NamedTuple):
     kl: float  # KL(verifier ‖ drafter) in nats. When greedy: at temperature 1.
 
 
-def divergence(drafter: Array, verifier: Array, sampling: Sampling) -> Divergence:
-    """From two rows of logits, before penalties and filters: after them the KL is infinite."""
+def divergences(drafter: Array, verifier: Array, temperature: float) -> tuple[Array, Array]:
+    """Both for each row of logits, before penalties and filters: after them the KL is infinite."""
     xp = namespace(verifier)
-    temperature = 1.0 if sampling.greedy else sampling.temperature
-    p, log_p = _distribution(verifier, temperature)
-    q, log_q = _distribution(beside(drafter, verifier), temperature)
-    kl = max(0.0, float((p * (log_p - log_q)).sum()))
-    if sampling.greedy:
-        return Divergence(float(int(p.argmax()) != int(q.argmax())), kl)
-    return Divergence(min(1.0, float(xp.abs(p - q).sum()) / 2), kl)
-
-
-def _distribution(logits: Array, temperature: float) -> tuple[Array, Array]:
-    xp = namespace(logits)
-    shifted = (logits - logits.max()) / temperature
-    weights = xp.exp(shifted)
-    total = weights.sum()
-    return weights / total, shifted - xp.log(total)
+    log_p, log_q = (log_softmax(logits / (temperature or 1)) for logits in (verifier, drafter))
+    p = xp.exp(log_p)
+    kl = xp.clip(xp.where(p > 0, p * (log_p - log_q), 0).sum(-1), 0, 1e4)
+    if not temperature:
+        return verifier.argmax(-1) != drafter.argmax(-1), kl
+    return xp.clip(xp.abs(p - xp.exp(log_q)).sum(-1) / 2, 0, 1), kl

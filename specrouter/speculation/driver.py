@@ -1,12 +1,12 @@
 """Runs the work of many requests together, each model once for all who wait on it."""
 
-import math
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from specrouter.kv.sequence import Branch, Sequence
+from specrouter.models.arrays import to_host
 from specrouter.models.executor import Array, Span
 from specrouter.models.pool import Model
 
@@ -25,19 +25,33 @@ class Call(NamedTuple):
         return [own, *map(self.sequence.branch_span, self.branches)]
 
 
+class Fetch(NamedTuple):
+    """Send back these small arrays, made from the last call's rows, as numpy's."""
+
+    groups: list[list[Array]]
+
+
+T = TypeVar("T")
+Work: TypeAlias = Generator[Call | Fetch, Any, T]
+
+
 @dataclass(eq=False)
 class Job:
-    work: Generator[Call, Array, object]
+    work: Work[object]
     call: Call | None = None  # What it waits for or, after an error, what failed.
+    fetch: Fetch | None = None
     error: Exception | None = None
 
-    def resume(self, rows: Array = None) -> None:
+    def resume(self, answer: Any = None) -> None:
+        self.fetch = None
         try:
-            self.call = self.work.send(rows)
+            wish = self.work.send(answer)
         except StopIteration:
             self.call = None
         except Exception as error:
             self.error = error
+        else:
+            self.call, self.fetch = (wish, None) if isinstance(wish, Call) else (self.call, wish)
 
     def fail(self, error: Exception) -> None:
         self.error = error
@@ -76,9 +90,22 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
     for job, call in batch:
         rows = logits[first : first + call.wanted + len(call.branches)]
         first += len(rows)
-        if call.wanted and not math.isfinite(float(rows.max())):
-            job.fail(FloatingPointError(f"{call.model} gave logits that are not finite"))
-        else:
-            call.sequence.advance(call.model, call.end)
-            job.resume(rows)
+        call.sequence.advance(call.model, call.end)
+        job.resume(rows)
+    try:
+        _fetch([job for job, _ in batch], logits)
+    except Exception as error:  # A device reports a pass's failure only when it is waited for.
+        for job, call in batch:
+            job.call = call
+            job.fail(error)
     timed(batch[0][1].model, spans, 1000 * (time.perf_counter() - began))
+
+
+def _fetch(jobs: list[Job], logits: Array) -> None:
+    """One transfer serves the whole batch, and is the only time that a pass is waited for."""
+    if not any(job.fetch for job in jobs):
+        to_host([logits[:1, :1].sum()])  # So that the pass's time is its own.
+    while asking := [(job, job.fetch.groups) for job in jobs if job.fetch]:
+        arrays = iter(to_host([a for _, groups in asking for group in groups for a in group]))
+        for job, groups in asking:
+            job.resume([[next(arrays) for _ in group] for group in groups])

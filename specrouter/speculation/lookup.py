@@ -1,6 +1,7 @@
 """Drafters that copy: they find the latest tokens in a text, and propose what followed there."""
 
-from specrouter.speculation.rules import Proposal
+from specrouter.speculation.grammar import Constraint
+from specrouter.speculation.proposal import Proposal
 
 _SIZES = (8, 3, 2, 1)  # The n-grams indexed. The longest that is found supplies the candidates.
 _CANDIDATES = 4  # The latest places kept for each n-gram.
@@ -13,17 +14,32 @@ class Lookup:
     Indexing a token and proposing one cost the same however long the text is.
     """
 
-    def __init__(self, text: list[int] | None = None) -> None:
+    def __init__(self, text: list[int] | None = None, constraint: Constraint | None = None) -> None:
         self._text = text
+        self._constraint = constraint
         self._places: dict[tuple[int, ...], tuple[int, ...]] = {}  # What follows each n-gram.
         self._indexed = 1
 
     @classmethod
-    def of_prediction(cls, prompt: list[int], prediction: list[int]) -> "Lookup":
+    def of_prediction(
+        cls, prompt: list[int], prediction: list[int], constraint: Constraint | None = None
+    ) -> "Lookup":
         """The prediction follows the prompt's end, so that it matches from its first token."""
-        return cls(prompt[-_LONGEST_MATCH:] + prediction)
+        return cls(prompt[-_LONGEST_MATCH:] + prediction, constraint)
 
     def propose(self, tokens: list[int], committed: int, most: int) -> list[Proposal]:
+        """Under a grammar: the tokens that it forces, and then a copy as far as it allows one."""
+        if not self._constraint:
+            return self._copy(tokens, committed, most)
+        forced = self._constraint.forced(tokens, most)
+        tokens += (proposal.token for proposal in forced)
+        try:
+            copied = self._copy(tokens, committed, most - len(forced))
+            return forced + self._constraint.trim(tokens, copied)
+        finally:
+            del tokens[len(tokens) - len(forced) :]
+
+    def _copy(self, tokens: list[int], committed: int, most: int) -> list[Proposal]:
         text = tokens if self._text is None else self._text
         self._index(text, committed if self._text is None else len(text))
         found = (self._places.get(tuple(tokens[-size:])) for size in _SIZES)

@@ -1,30 +1,24 @@
 """Acceptance rules: how a level chooses its token, given what the level below proposed."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
-from specrouter.models.arrays import beside, namespace, softmax
+import numpy as np
+
+from specrouter.models.arrays import beside, namespace, peak, pick, softmax
 from specrouter.models.executor import Array
 from specrouter.speculation.noise import gumbel, key_of, uniform
+from specrouter.speculation.proposal import Proposal
 from specrouter.speculation.sampling import Sampling
-
-_RUNNER_UP = 0.04  # The least confidence that is worth a row of the target.
-
-
-class Proposal(NamedTuple):
-    """A tentative token, as the highest level that has seen it left it."""
-
-    token: int
-    confidence: float  # In [0, 1]. The planner learns what acceptance each value stands for.
-    logits: Array | None = None  # None for a lookup, which is certain of its token.
-    scores: Array | None = None
-    runners_up: tuple[tuple[int, float], ...] = ()  # Other likely tokens, with their confidences.
 
 
 class Rule(Protocol):
-    def choose(self, scores: Array, position: int, proposal: Proposal | None) -> int:
-        """This level's token. The proposal is accepted if it is the same."""
+    """Works on [row][token], where row i chooses the token at `positions[i]`."""
 
-    def beliefs(self, scores: Array, position: int) -> Array:
+    def choose(self, scores: Array, positions: list[int], below: Sequence[Proposal]) -> Array:
+        """Each row's token. `below` are for the first rows, and are accepted if the same."""
+
+    def beliefs(self, scores: Array, positions: list[int]) -> Array:
         """A drafter's confidence, for each token, that the next level will choose it."""
 
     def forget(self, committed: int) -> None:
@@ -40,28 +34,29 @@ class SharedNoise:
     def __init__(self, sampling: Sampling, seed: int, choice: int = 0) -> None:
         self._sampling = sampling
         self._stream = (seed, choice)
-        self._noise: dict[int, Array] = {}
+        # By position and device: logarithms round differently between devices.
+        self._noise: dict[tuple[int, object], Array] = {}
 
-    def choose(self, scores: Array, position: int, proposal: Proposal | None) -> int:
-        return int(self._noisy(scores, position).argmax())
+    def choose(self, scores: Array, positions: list[int], below: Sequence[Proposal]) -> Array:
+        return self._noisy(scores, positions).argmax(-1)
 
-    def beliefs(self, scores: Array, position: int) -> Array:
+    def beliefs(self, scores: Array, positions: list[int]) -> Array:
         # On the scale of logits, the winner's lead says how large an error it would survive.
         if not self._sampling.greedy:
-            scores = self._noisy(scores, position) * self._sampling.temperature
+            scores = self._noisy(scores, positions) * self._sampling.temperature
         return softmax(scores)
 
     def forget(self, committed: int) -> None:
-        self._noise = {at: noise for at, noise in self._noise.items() if at >= committed}
+        self._noise = {key: noise for key, noise in self._noise.items() if key[0] >= committed}
 
-    def _noisy(self, scores: Array, position: int) -> Array:
+    def _noisy(self, scores: Array, positions: list[int]) -> Array:
         if self._sampling.greedy:
             return scores
-        noise = self._noise.get(position)
-        # Logarithms round differently between devices, so each level uses its own device's.
-        if noise is None or type(noise) is not type(scores) or noise.device != scores.device:
-            noise = self._noise[position] = gumbel(key_of(*self._stream, position), scores)
-        return scores + noise
+        keys = [(position, scores.device) for position in positions]
+        for key in keys:
+            if key not in self._noise:
+                self._noise[key] = gumbel(key_of(*self._stream, key[0]), scores[0])
+        return scores + namespace(scores).stack([self._noise[key] for key in keys])
 
 
 class Classical:
@@ -75,21 +70,25 @@ class Classical:
         self._stream = ("classical", seed, choice)
         self._draws = 0
 
-    def choose(self, scores: Array, position: int, proposal: Proposal | None) -> int:
+    def choose(self, scores: Array, positions: list[int], below: Sequence[Proposal]) -> Array:
         xp, p = namespace(scores), softmax(scores)
-        if proposal is not None:
+        # A row with no proposal has q = 0 and a draw of NaN, so it samples from p.
+        q, proposed = xp.zeros_like(p), np.zeros(len(p), dtype=np.int64)
+        draws = np.full(len(p), np.nan, dtype=np.float32)
+        for row, proposal in enumerate(below):
+            proposed[row], draws[row] = proposal.token, uniform(self._fresh())
             if proposal.scores is None:
-                q = xp.zeros_like(p)
-                q[proposal.token] = 1
+                q[row, proposal.token] = 1
             else:
-                q = beside(softmax(proposal.scores), p)
-            if uniform(self._fresh()) * float(q[proposal.token]) < float(p[proposal.token]):
-                return proposal.token
-            residual = xp.clip(p - q, 0, None)
-            p = residual if float(residual.max()) > 0 else p
-        return int((p * xp.exp(gumbel(self._fresh(), p))).argmax())
+                q[row] = beside(softmax(proposal.scores), p)
+        tokens = beside(proposed, p)
+        accepted = beside(draws, p) * pick(q, tokens) < pick(p, tokens)
+        residual = xp.clip(p - q, 0, None)
+        residual = xp.where(peak(residual) > 0, residual, p)
+        noise = xp.stack([gumbel(self._fresh(), p[0]) for _ in positions])
+        return xp.where(accepted, tokens, (residual * xp.exp(noise)).argmax(-1))
 
-    def beliefs(self, scores: Array, position: int) -> Array:
+    def beliefs(self, scores: Array, positions: list[int]) -> Array:
         return softmax(scores)
 
     def forget(self, committed: int) -> None:
@@ -98,14 +97,6 @@ class Classical:
     def _fresh(self) -> int:
         self._draws += 1
         return key_of(*self._stream, self._draws)
-
-
-def proposal_of(token: int, logits: Array, scores: Array, beliefs: Array) -> Proposal:
-    """A drafter's token, with how sure it is and what else it might have said."""
-    likely = namespace(beliefs).where(beliefs > _RUNNER_UP)[0]
-    others = zip(likely.tolist(), beliefs[likely].tolist(), strict=True)
-    runners_up = tuple((other, belief) for other, belief in others if other != token)
-    return Proposal(token, float(beliefs.max()), logits, scores, runners_up)
 
 
 def make_rule(name: str, sampling: Sampling, choice: int) -> Rule:

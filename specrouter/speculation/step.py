@@ -5,20 +5,17 @@ for level j + 1. The target verifies once. The step is a generator that yields t
 needs, so that `driver.run` can batch them with other requests'.
 """
 
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from specrouter.kv.sequence import Branch, Sequence
-from specrouter.models.executor import Array
 from specrouter.names import Chain
-from specrouter.speculation.driver import Call
+from specrouter.speculation.chooser import Chooser, rows_of
+from specrouter.speculation.driver import Call, Work
 from specrouter.speculation.lookup import Lookup
-from specrouter.speculation.rules import Proposal, Rule, proposal_of
-from specrouter.speculation.sampling import Sampler
+from specrouter.speculation.proposal import Proposal
 from specrouter.speculation.verdict import Verdict, judge
-
-Proposing = Generator[Call, Array, list[Proposal]]
 
 
 class Pace(Protocol):
@@ -33,8 +30,7 @@ class Pace(Protocol):
 @dataclass
 class Step:
     sequence: Sequence
-    sampler: Sampler
-    rule: Rule
+    chooser: Chooser
     lookups: Mapping[str, Lookup]
     chain: Chain
     lengths: tuple[int, ...]  # lengths[j]: the most tokens that level j proposes at a time.
@@ -46,7 +42,7 @@ class Step:
     accepted: int = 0  # and how many of them it accepted.
     verdicts: list[Verdict] = field(default_factory=list)
 
-    def run(self) -> Generator[Call, Array, None]:
+    def run(self) -> Work[None]:
         """Appends the target's next tokens to the sequence, still tentative."""
         top, start = len(self.chain) - 1, len(self.sequence.tokens)
         if not (top and self.lengths[-1]):
@@ -59,19 +55,21 @@ class Step:
         self.chosen = yield from self._verify(top, draft, count, tuple(branches))
         self.drafted = count + len(branches)
 
-    def _propose(self, level: int, most: int, pace: Pace | None = None) -> Proposing:
+    def _propose(self, level: int, most: int, pace: Pace | None = None) -> Work[list[Proposal]]:
         """Appends up to `most` tokens, as the drafter at `level` would choose them."""
-        sequence, own = self.sequence, list[Proposal]()
+        sequence, sampler, own = self.sequence, self.chooser.sampler, list[Proposal]()
         if lookup := self.lookups.get(self.chain[level]):
-            own = lookup.propose(sequence.tokens, sequence.committed, most)
-            sequence.tokens += (proposal.token for proposal in own)
-            return own
+            return self._append(lookup.propose(sequence.tokens, sequence.committed, most))
         while len(own) < most:
+            left = most - len(own)
+            if sampler.constraint and (forced := sampler.constraint.forced(sequence.tokens, left)):
+                own += self._append(forced)
+                continue
             # A verification adds a token of its own, so the level below proposes one fewer.
-            room = min(self.lengths[level - 1], most - len(own) - 1) if level else 0
+            room = min(self.lengths[level - 1], left - 1) if level else 0
             draft = (yield from self._propose(level - 1, room)) if room else None
             own += yield from self._verify(level, draft, len(draft or ()))
-            if own[-1].token in self.sampler.end_tokens or (pace and not pace.worth_extending(own)):
+            if own[-1].token in sampler.end_tokens or (pace and not pace.worth_extending(own)):
                 break
         return own
 
@@ -81,40 +79,37 @@ class Step:
         draft: list[Proposal] | None = None,
         count: int = 0,
         branches: tuple[Branch, ...] = (),
-    ) -> Proposing:
+    ) -> Work[list[Proposal]]:
         """Replaces the draft by this level's tokens: those of its first `count` that the level
         accepts, then one more, recovered from a rejection or a bonus after none."""
-        sequence, proposals = self.sequence, draft or []
-        start = len(sequence.tokens) - len(proposals)
+        sequence, below, ends = self.sequence, draft or [], self.chooser.sampler.end_tokens
+        start = len(sequence.tokens) - len(below)
         sequence.rollback(start + count)
-        rows = yield Call(sequence, self.chain[level], start + count, count + 1, branches)
+        logits = yield Call(sequence, self.chain[level], start + count, count + 1, branches)
+        own = yield from self.chooser.choose(
+            logits,
+            sequence.tokens,
+            [*rows_of(sequence.tokens, count + 1), *branches],
+            below[: count + 1],
+            drafting=level < len(self.chain) - 1,
+            measure=self.measure,
+        )
 
-        chosen, self.accepted = list[Proposal](), 0
-        for logits, proposal in zip(rows, [*proposals[:count], None], strict=False):
-            chosen.append(self._choose(level, logits, start + len(chosen), proposal))
-            agreed = proposal is not None and chosen[-1].token == proposal.token
-            self.accepted += agreed
-            if not agreed or chosen[-1].token in self.sampler.end_tokens:
-                break
-        last = Branch(start + len(chosen) - 1, chosen[-1].token)
-        sequence.rollback(last.position)
-        sequence.tokens.append(last.token)
+        agreed = [own[i].token == below[i].token for i in range(count)]
+        last = next((i for i in range(count) if not agreed[i] or own[i].token in ends), count)
+        sequence.rollback(start + last)
+        chosen = own[:last] + self._append([own[last]])
+        self.accepted = sum(agreed[: last + 1])
 
-        if last in branches and last.token not in self.sampler.end_tokens:
-            sequence.follow(last)  # A runner-up was right, and its row gives the token after it.
-            logits = rows[count + 1 + branches.index(last)]
-            chosen.append(self._choose(level, logits, last.position + 1, None))
-            sequence.tokens.append(chosen[-1].token)
+        turn = Branch(start + last, own[last].token)
+        if turn in branches and turn.token not in ends:
+            sequence.follow(turn)  # A runner-up was right, and its row gives the token after it.
+            chosen += self._append([own[count + 1 + branches.index(turn)]])
             self.accepted += 1
         if draft is not None:
-            pair = (self.chain[level - 1], self.chain[level])
-            sampling = self.sampler.sampling if self.measure else None
-            self.verdicts.append(judge(pair, draft, chosen, sampling))
+            self.verdicts.append(judge((self.chain[level - 1], self.chain[level]), draft, chosen))
         return chosen
 
-    def _choose(self, level: int, logits: Array, position: int, below: Proposal | None) -> Proposal:
-        scores = self.sampler.scores(logits, self.sequence.tokens, position)
-        token = self.rule.choose(scores, position, below)
-        if level == len(self.chain) - 1:
-            return Proposal(token, 1.0, logits)
-        return proposal_of(token, logits, scores, self.rule.beliefs(scores, position))
+    def _append(self, proposals: list[Proposal]) -> list[Proposal]:
+        self.sequence.tokens += (proposal.token for proposal in proposals)
+        return proposals

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from specrouter.speculation.divergence import Divergence, divergence
-from specrouter.speculation.rules import Proposal
-from specrouter.speculation.sampling import Sampling
+from specrouter.speculation.divergence import Divergence
+from specrouter.speculation.proposal import Proposal
 
 
 @dataclass
@@ -22,14 +21,13 @@ def judge(
     pair: tuple[str, str],
     proposals: Sequence[Proposal],
     chosen: Sequence[Proposal],
-    measure_with: Sampling | None = None,
 ) -> Verdict:
     """Compares up to the first disagreement: beyond it the two continue different texts."""
     verdict = Verdict(*pair, offered=bool(proposals))
     for proposal, choice in zip(proposals, chosen, strict=False):
         verdict.outcomes.append((proposal.confidence, proposal.token == choice.token))
-        if measure_with and proposal.logits is not None:
-            verdict.divergences.append(divergence(proposal.logits, choice.logits, measure_with))
+        if choice.divergence and proposal.logits is not None:
+            verdict.divergences.append(choice.divergence)
         if proposal.token != choice.token:
             break
     return verdict

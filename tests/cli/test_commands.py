@@ -64,7 +64,10 @@ def test_profile_prints_a_verdict_and_writes_what_the_next_start_uses(run, folde
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["serve", "smolm2", "--port", "0"], "no pool or pool file named 'smolm2': use smollm2"),
+        (
+            ["serve", "smolm2", "--port", "0"],
+            "no pool or pool file named 'smolm2': use gpt2, llama3-70b",
+        ),
         (["generate", "Hi", "--target", "./nowhere"], "there is no folder ./nowhere"),
         (
             ["generate", "Hi", "--target", "not a/valid/id"],

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -223,3 +225,31 @@ def test_a_right_prediction_is_accepted_in_long_blocks(pool):
         assert output.metrics.prediction_accepted > 85
         assert output.metrics.prediction_rejected > 0
         assert output.metrics.chains.total() < 25
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_the_choices_of_one_prompt_share_its_kv(pool, prefix_cache):
+    bench = tiny.Bench(pool, prefix_cache=prefix_cache)
+    chain = {"chain": ["near", "big"], "lengths": [2]}
+    request = build_request(
+        pool, list(range(200)), max_tokens=6, ignore_eos=True, speculation=chain
+    )
+    outputs = bench.run(*(replace(request, choice=i, family="f") for i in range(4)))
+    assert len({tuple(output.token_ids) for output in outputs}) == 4
+    assert sum(bench.rows("big")) < 300 and sum(bench.rows("near")) < 300
+    bench.assert_no_leak()
+
+
+def test_scoring_a_prompt_holds_few_rows_of_logits_at_once(pool, monkeypatch):
+    executor, wanted = pool.models["big"].executor, []
+    forward = executor.forward
+    monkeypatch.setattr(
+        executor, "forward", lambda s: wanted.append(sum(x.wanted for x in s)) or forward(s)
+    )
+    bench = tiny.Bench(pool)
+    bench.profile.latencies["big"] = tiny.latency(100, 0.01)
+    outputs = bench.run(
+        *(build_request(pool, [n] * 500, max_tokens=0, prompt_logprobs=1) for n in (5, 6))
+    )
+    assert [len(output.prompt_logprobs) for output in outputs] == [499, 499]
+    assert max(wanted) == 128

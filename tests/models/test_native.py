@@ -9,6 +9,7 @@ from specrouter.models.checkpoint import Checkpoint
 from specrouter.models.executor import Span
 from specrouter.models.native import _core
 from specrouter.models.native.executor import NativeExecutor, open_cpu
+from specrouter.models.native.support import obstacle
 from tests import tiny
 
 every_set = pytest.mark.parametrize("instruction_set", _core.instruction_sets())
@@ -55,6 +56,19 @@ def test_logits_agree_with_transformers(tmp_path, instruction_set, dtype, shape)
     # Keys and values are float16 (11 bits). One instruction set also rounds inputs to 8 bits.
     rounds_inputs = instruction_set == "avx512_bf16" and dtype == torch.bfloat16
     assert error(logits, expected) < (0.05 if rounds_inputs else 0.005)
+
+
+@every_set
+@pytest.mark.parametrize("name", tiny.NATIVE_FAMILIES)
+def test_each_family_agrees_with_transformers_and_keeps_its_bits(tmp_path, instruction_set, name):
+    model = tiny.family(name).half()
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert obstacle(Checkpoint(str(tmp_path))) is None
+    executor = load(tmp_path, instruction_set)
+    logits = executor.forward([tiny.span(TOKENS, 0, 150, PAGES)])
+    assert error(logits, stock(AutoModelForCausalLM.from_pretrained(tmp_path), TOKENS)) < 0.005
+    singly = [executor.forward([tiny.span(TOKENS, p, p + 1, PAGES)]) for p in range(150)]
+    assert np.concatenate(singly).tobytes() == logits.tobytes()
 
 
 @pytest.fixture(scope="module")

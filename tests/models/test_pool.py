@@ -1,19 +1,21 @@
 import shutil
+import subprocess
+import sys
 
+import httpx
+import huggingface_hub
 import pytest
 
 from specrouter import SetupError
 from specrouter.engine.checks import build_request
+from specrouter.files import shipped
 from specrouter.models import machine
-from specrouter.models.pool import Pool
+from specrouter.models.native import executor as native
 from specrouter.models.pool_file import ModelSpec, choose_pool, read_pool
 from tests import tiny
+from tests.tiny import pool_of
 
 FILE = '[target]\nmodel = "org/big@v2"\n\n[[drafters]]\nmodel = "org/é"\nquantization = "int8"\n'
-
-
-def pool_of(target, *drafts, **options):
-    return Pool(choose_pool(None, str(target), list(map(str, drafts))), **options)
 
 
 def test_the_shipped_pools_have_their_promised_names_and_a_whole_target():
@@ -53,7 +55,7 @@ def test_a_pool_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (FILE.replace("quantization", "quantisation"), "line 6: .* did you mean 'quantization'"),
         (
             FILE.replace("int8", "int3"),
-            "line 6: quantization is 'int3'; use none, int8, int6, int4",
+            "line 6: quantization is 'int3'; use none, int8, int6, int4, auto",
         ),
         (FILE + "name = 'big'", "the name 'big' is taken"),
         (FILE + "name = 'ngram'", "the name 'ngram' is taken"),
@@ -122,8 +124,9 @@ def test_the_context_is_what_the_kv_memory_holds(folder):
     [
         ("config.json", None, "has no config.json"),
         ("config.json", "{", "cannot read .* as a model"),
-        ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", None, "has no model.safetensors, and pickled weights are never"),
         ("model.safetensors", "cut short", "cannot read .* as a model"),
+        ("config.json", '{"model_type": "own", "auto_map": {}}', "needs its own Python code"),
         ("tokenizer.json", None, "has no tokenizer"),
     ],
 )
@@ -141,3 +144,41 @@ def test_other_architectures_go_to_torch_unless_native_is_demanded(tmp_path):
     assert [model.executor.backend for model in pool_of(tmp_path).models.values()] == ["torch"]
     with pytest.raises(SetupError, match="its architecture is gpt_neox"):
         pool_of(tmp_path, backend="native")
+
+
+def test_a_gated_model_says_how_to_get_in(monkeypatch):
+    def refuse(*_, **__):
+        request = httpx.Request("GET", "http://localhost")
+        raise huggingface_hub.errors.GatedRepoError(
+            "401", response=httpx.Response(401, request=request)
+        )
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(SetupError, match="org/big is gated; accept its licence and set HF_TOKEN"):
+        pool_of("org/big")
+
+
+def test_everything_runs_on_torch_when_the_extension_is_missing(folder):
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys("
+        "['specrouter.models.native._core', 'fastapi', 'pydantic', 'llguidance']))\n"
+        "from specrouter import SpecRouter\n"
+        f"router = SpecRouter(target='{folder}/big', drafts=['{folder}/near'])\n"
+        "print({m['backend'] for m in router.profile()['models']}, end=' ')\n"
+        "print(len(router.generate('abc', max_tokens=9, ignore_eos=True).token_ids))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "{'torch'} 9\n", done.stderr
+
+
+def test_a_native_model_that_fails_its_check_falls_back_to_torch(folder, monkeypatch, caplog):
+    monkeypatch.setattr(native, "_rotation", lambda _: ([3.0] * 8, 1.0))
+    assert pool_of(folder / "big").models["big"].executor.backend == "torch"
+    assert "big failed its check on the native back end" in caplog.text
+    with pytest.raises(SetupError, match="its logits there differ"):
+        pool_of(folder / "big", backend="native")
+
+
+def test_every_shipped_pool_file_reads():
+    names = {read_pool(path).name for path in shipped("chains").glob("*.toml")}
+    assert names >= {"gpt2", "llama3-8b", "llama3-70b", "qwen3-8b"}

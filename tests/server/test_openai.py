@@ -1,10 +1,7 @@
 import json
-import threading
 from http.client import HTTPConnection
 
 import pytest
-
-from specrouter.engine.scheduler import Scheduler
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 CHAIN = {"chain": ["far", "near", "big"], "lengths": [2, 4]}
@@ -47,7 +44,7 @@ def test_completions_number_their_choices_prompt_by_prompt(client, router):
 
     four = texts(["ab", "cd"], n=2)
     assert len(set(four)) == 4
-    assert four[::2] == texts("ab") + texts(router.pool.tokenizer.encode("cd"))
+    assert four[::2] == texts("ab") + texts(router.pool.tokenizer.encode("cd", 9))
 
 
 def test_a_stream_is_server_sent_events_whose_last_chunk_has_the_metrics(http):
@@ -68,7 +65,7 @@ def test_a_stream_is_server_sent_events_whose_last_chunk_has_the_metrics(http):
 
 def test_nulls_unknown_fields_text_parts_and_no_tokens_are_accepted(http):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}], "name": None}]
-    extras = {"stop": None, "n": None, "logprobs": False, "colour": "red", "max_tokens": 0}
+    extras = {"stop": None, "n": None, "logprobs": False, "colour": '\\"[{' * 99, "max_tokens": 0}
     reply = http.post("/v1/chat/completions", json={"messages": parts, **extras}).json()
     assert reply["usage"] == {"prompt_tokens": 25, "completion_tokens": 0, "total_tokens": 25}
     assert reply["choices"][0]["finish_reason"] == "length"
@@ -118,8 +115,21 @@ def test_models_and_health(client, http, folder):
         {"logit_bias": {"1": 1000}},
         {"stop": ["a"] * 65},
         {"stop_token_ids": list(range(258))},
-        {"logprobs": 0},
-        {"echo": True},
+        {"logprobs": 21},
+        {"suffix": "x"},
+        {"tools": [{"type": "function"}]},
+        {"logit_bias": dict.fromkeys(range(20000), 0)},
+        {"guided_regex": "(a"},
+        {"guided_regex": "a\\"},
+        {"guided_regex": "\ud800"},
+        {"guided_regex": "a", "guided_choice": ["a"]},
+        {"guided_choice": []},
+        {"guided_json": "{"},
+        {"guided_json": {"type": "colour"}},
+        {"guided_json": {"$ref": "#/nowhere"}},
+        {"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}},
+        {"guided_json": {"description": "x" * 300_000}},
+        {"response_format": {"type": "json_schema"}},
         {"speculation": "fast"},
         {"speculation": {"chain": []}},
         {"speculation": {"chain": [["near"], "big"]}},
@@ -157,8 +167,17 @@ def test_a_bad_field_is_a_400_that_names_it(http, change):
         ({"messages": MESSAGES, "max_tokens": 500}, 400, "context_length_exceeded"),
         ({"messages": MESSAGES, "model": "other"}, 404, "model_not_found"),
         (" " * (9 << 20), 413, None),
+        ({"messages": MESSAGES, "x": json.loads("[" * 64 + "]" * 64)}, 400, None),
+        ({"messages": MESSAGES, "x": [[]] * 100_000}, 400, None),
+        (
+            {"messages": [{"role": "user", "content": "a" * 7_000_000}]},
+            400,
+            "context_length_exceeded",
+        ),
+        ({"messages": MESSAGES, "top_logprobs": 2}, 400, None),
+        ({"messages": MESSAGES, "tool_choice": "required"}, 400, None),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_a_bad_body_gets_openais_error_object(http, body, status, code):
     content = json.dumps(body) if isinstance(body, dict) else body
@@ -168,23 +187,6 @@ def test_a_bad_body_gets_openais_error_object(http, body, status, code):
     error = response.json()["error"]
     assert (response.status_code, error["code"]) == (status, code)
     assert error.keys() == {"message", "type", "param", "code"}
-
-
-@pytest.fixture
-def held(router, monkeypatch):
-    """Lets the engine make one token for a request, and no more until `held` is set."""
-    release, run_round = threading.Event(), Scheduler.run_round
-
-    def slowly(scheduler):
-        if any(generation.produced for generation in scheduler.queue.running):
-            release.wait(0.01)
-            if not release.is_set():
-                return
-        run_round(scheduler)
-
-    monkeypatch.setattr(Scheduler, "run_round", slowly)
-    yield release
-    release.set()
 
 
 def test_a_bad_request_does_not_disturb_a_running_stream(http, held):
@@ -217,7 +219,9 @@ def test_a_client_that_leaves_stops_its_generation(http, router, held, stream):
 
 
 def test_a_failure_is_an_error_object_in_a_stream_too(http, router, monkeypatch):
-    monkeypatch.setattr(router.pool.models["big"].executor, "forward", lambda _: 1 / 0)
+    executor = router.pool.models["big"].executor
+    forward = executor.forward
+    monkeypatch.setattr(executor, "forward", lambda s: 1 / 0 if s[0].tokens[1:] else forward(s))
     whole = http.post("/v1/completions", json=GOOD)
     event = http.post("/v1/completions", json=GOOD | {"stream": True}).text.split("\n\n")[0]
     assert (whole.status_code, whole.json()["error"]["type"]) == (500, "server_error")

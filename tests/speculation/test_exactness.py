@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from specrouter.engine.checks import build_request, parse_speculation
 from specrouter.routing.lengths import POLICIES
 from specrouter.speculation import rules
+from specrouter.speculation.chooser import rows_of
 from specrouter.speculation.sampling import Sampler
 from tests import tiny
 
@@ -35,6 +36,9 @@ samplings = st.fixed_dictionaries(
         "stop": st.lists(st.sampled_from("aeXZ09"), max_size=3),
         "stop_token_ids": st.lists(tokens, max_size=8),
         "prediction": st.text("abc ", max_size=20),
+        "logprobs": st.integers(0, 3),
+        "prompt_logprobs": st.integers(0, 2),
+        "guided_regex": st.sampled_from(["[a-m ]{5,30}", "(ab|cd|é)+end[0-9]{3}", "x.*y"]),
     },
 )
 
@@ -66,6 +70,7 @@ def assert_identical(pool, batch, bench, between_rounds=lambda: None):
         output = bench.output(request)
         assert output.token_ids == alone.token_ids, "the tokens differ"
         assert (output.text, output.finish_reason) == (alone.text, alone.finish_reason)
+        assert (output.logprobs, output.prompt_logprobs) == (alone.logprobs, alone.prompt_logprobs)
     bench.assert_no_leak()
 
 
@@ -76,18 +81,20 @@ def test_output_is_the_targets_for_any_chain_batch_and_sampling(pool, batch, pol
 
 
 def noise_by_draw(patch):
-    def noisy(rule, scores, position):
+    def noisy(rule, scores, positions):
         rule.draws = getattr(rule, "draws", 0) + 1
-        return scores + rules.gumbel(rule.draws, scores)
+        return scores + rules.gumbel(rule.draws, scores[0])
 
     patch.setattr(rules.SharedNoise, "_noisy", noisy)
 
 
 def penalties_see_the_draft(patch):
     scores = Sampler.scores
-    patch.setattr(
-        Sampler, "scores", lambda s, logits, tokens, _: scores(s, logits, tokens, len(tokens))
-    )
+
+    def see_all(sampler, logits, tokens, rows):
+        return scores(sampler, logits, tokens, rows_of(tokens, 1) * len(rows))
+
+    patch.setattr(Sampler, "scores", see_all)
 
 
 @pytest.mark.parametrize("fault", [noise_by_draw, penalties_see_the_draft])

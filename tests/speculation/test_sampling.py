@@ -9,8 +9,9 @@ import transformers
 from scipy import stats
 
 from specrouter.engine.checks import build_request
+from specrouter.kv.sequence import Branch
 from specrouter.speculation import rules
-from specrouter.speculation.divergence import divergence
+from specrouter.speculation.divergence import divergences
 from specrouter.speculation.noise import gumbel, key_of
 from specrouter.speculation.sampling import Sampler, Sampling
 from tests import tiny
@@ -60,11 +61,10 @@ def test_the_classical_rule_follows_it_through_three_levels(classical_pool, chai
 def test_the_fit_catches_a_rule_that_ignores_the_residual(classical_pool, monkeypatch):
     choose = rules.Classical.choose
 
-    def resample(rule, scores, position, proposal):
-        token = choose(rule, scores, position, proposal)
-        return (
-            token if proposal and token == proposal.token else choose(rule, scores, position, None)
-        )
+    def resample(rule, scores, positions, below):
+        proposed = [proposal.token for proposal in below] + [-1] * (len(scores) - len(below))
+        tokens = choose(rule, scores, positions, below)
+        return np.where(tokens == proposed, tokens, choose(rule, scores, positions, ()))
 
     monkeypatch.setattr(rules.Classical, "choose", resample)
     assert fit_to_target(classical_pool, ["far", "big-2-layers", "big"]) < CHANCE
@@ -95,7 +95,9 @@ def test_filters_and_the_repetition_penalty_match_transformers(kind, top_k, top_
         ]
     )(torch.tensor([history]), torch.tensor(LOGITS[None]))[0]
     sampler = Sampler(Sampling(0.7, top_k, top_p, min_p, repetition_penalty=1.3), 2, frozenset())
-    scores = torch.as_tensor(sampler.scores(kind(LOGITS), history, 3))
+    scores = torch.as_tensor(sampler.scores(kind(LOGITS[None]), history, [Branch(2, history[2])]))[
+        0
+    ]
     assert torch.equal(scores.isfinite(), expected.isfinite())
     np.testing.assert_allclose(scores.softmax(0), expected.softmax(0), atol=1e-6)
 
@@ -105,17 +107,21 @@ def test_penalties_count_the_answer_before_the_position_and_nothing_else(kind):
     sampling = Sampling(
         0, presence_penalty=1, frequency_penalty=0.25, logit_bias={4: 3}, min_tokens=4
     )
-    logits = kind(np.zeros(6, np.float32))
-    scores = Sampler(sampling, 1, frozenset([5])).scores(logits, [0, 1, 1, 2, 3], 4)
-    assert scores.tolist() == [0, -1.5, -1.25, 0, 3, -np.inf]
-    assert logits.tolist() == [0] * 6
+    logits, rows = kind(np.zeros((3, 6), np.float32)), [Branch(3, 2), Branch(4, 3), Branch(3, 1)]
+    scores = Sampler(sampling, 1, frozenset([5])).scores(logits, [0, 1, 1, 2, 3], rows)
+    assert scores.tolist() == [
+        [0, -1.5, -1.25, 0, 3, -np.inf],
+        [0, -1.5, -1.25, -1.25, 3, 0],
+        [0, -1.75, 0, 0, 3, -np.inf],
+    ]
+    assert not logits.any()
 
 
 @both_kinds
-def test_divergence_is_taken_before_filters(kind):
-    p, q = np.array([0.5, 0.3, 0.2], np.float32), np.array([0.2, 0.7, 0.1], np.float32)
+def test_divergence_is_total_variation_and_kl(kind):
+    p, q = np.array([[0.5, 0.3, 0.2]], np.float32), np.array([[0.2, 0.7, 0.1]], np.float32)
     drafter, verifier = kind(np.log(q)), kind(np.log(p) + 3)
-    assert divergence(drafter, verifier, Sampling(1, top_k=1)) == pytest.approx(
-        (0.4, stats.entropy(p, q)), abs=1e-5
+    assert [float(row[0]) for row in divergences(drafter, verifier, 1)] == pytest.approx(
+        [0.4, stats.entropy(p[0], q[0])], abs=1e-5
     )
-    assert divergence(drafter, verifier, Sampling(0)).total_variation == 1
+    assert divergences(drafter, verifier, 0)[0][0] == 1

@@ -1,1 +1,1 @@
-"""Llama-shaped models on the CPU, in C++."""
+"""Llama, Mistral and Qwen models on the CPU, in C++."""

@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,9 @@ class KvStore:
     def __init__(self, pages: int, layers: int, heads: int, dim: int, /) -> None: ...
 
 class Matrix:
-    def __init__(self, cpu: Cpu, parts: Sequence[NDArray[np.uint8]], format: Format, /) -> None: ...
+    def __init__(
+        self, cpu: Cpu, parts: Sequence[NDArray[np.uint8]], format: Format, bias: list[float], /
+    ) -> None: ...
     def quantise(self, format: Format, /) -> Matrix: ...
     @property
     def bytes(self) -> int: ...
@@ -37,10 +40,11 @@ class Model:
         cpu: Cpu,
         store: KvStore,
         embedding: Matrix,
-        layers: Sequence[tuple[list[float], Matrix, Matrix, list[float], Matrix, Matrix]],
+        layers: Sequence[tuple[Any, ...]],  # Each a weights.Layer.
         final_norm: list[float],
         head: Matrix,
         frequencies: list[float],
+        amplitude: float,
         epsilon: float,
         /,
     ) -> None: ...

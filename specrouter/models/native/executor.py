@@ -34,8 +34,7 @@ class NativeExecutor:
         self._checkpoint = checkpoint
         self._store = store
         self._cpu = cpu
-        config, dim = checkpoint.config, checkpoint.head_dim
-        frequencies = float(config.rope_parameters["rope_theta"]) ** (-np.arange(0, dim, 2) / dim)
+        frequencies, amplitude = _rotation(checkpoint)
         self._model = _core.Model(
             cpu,
             store,
@@ -43,8 +42,9 @@ class NativeExecutor:
             weights.layers,
             weights.final_norm,
             weights.head,
-            frequencies.tolist(),
-            config.rms_norm_eps,
+            frequencies,
+            amplitude,
+            checkpoint.config.rms_norm_eps,
         )
 
     @classmethod
@@ -64,3 +64,14 @@ class NativeExecutor:
 
     def forward(self, spans: Sequence[Span]) -> Array:
         return self._model.forward(spans)[:, : self._checkpoint.vocabulary]
+
+
+def _rotation(checkpoint: Checkpoint) -> tuple[list[float], float]:
+    """The rotary embedding's frequencies and amplitude."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope, dim = checkpoint.config.rope_parameters, checkpoint.head_dim
+    if rope["rope_type"] == "default":
+        return (float(rope["rope_theta"]) ** (-np.arange(0, dim, 2) / dim)).tolist(), 1.0
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](checkpoint.config)
+    return frequencies.tolist(), amplitude

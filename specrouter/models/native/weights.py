@@ -16,6 +16,9 @@ class Layer(NamedTuple):
     mlp_norm: list[float]
     gate_up: _core.Matrix
     down: _core.Matrix
+    query_norm: list[float]
+    key_norm: list[float]
+    window: int
 
     def quantised(self, quantization: str) -> Self:
         matrices = (self.qkv, self.output, self.gate_up, self.down)
@@ -61,13 +64,16 @@ def pack(checkpoint: Checkpoint, quantization: str, cpu: _core.Cpu) -> Weights:
     def gains(name: str) -> list[float]:
         return list(tensor(f"{name}.weight").tolist())
 
+    def if_any(name: str) -> list[float]:
+        return list(tensor(name).tolist()) if name in checkpoint.tensors else []
+
     def matrix(*names: str) -> _core.Matrix:
         parts = [tensor(f"{name}.weight").view(torch.uint8).numpy() for name in names]
-        return _core.Matrix(
-            cpu, parts, _core.Format[FORMATS[checkpoint.tensors[f"{names[0]}.weight"].dtype]]
-        )
+        stored = FORMATS[checkpoint.tensors[f"{names[0]}.weight"].dtype]
+        bias = [number for name in names for number in if_any(f"{name}.bias")]
+        return _core.Matrix(cpu, parts, _core.Format[stored], bias)
 
-    def layer(prefix: str) -> Layer:
+    def layer(prefix: str, window: int) -> Layer:
         return Layer(
             gains(f"{prefix}.input_layernorm"),
             matrix(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv")),
@@ -75,13 +81,16 @@ def pack(checkpoint: Checkpoint, quantization: str, cpu: _core.Cpu) -> Weights:
             gains(f"{prefix}.post_attention_layernorm"),
             matrix(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj"),
             matrix(f"{prefix}.mlp.down_proj"),
+            if_any(f"{prefix}.self_attn.q_norm.weight"),
+            if_any(f"{prefix}.self_attn.k_norm.weight"),
+            window,
         ).quantised(quantization)
 
     embedding = matrix("model.embed_tokens")
-    tied = checkpoint.config.tie_word_embeddings and "lm_head.weight" not in checkpoint.tensors
+    tied = checkpoint.tied
     return Weights(
         embedding,
-        [layer(f"model.layers.{index}") for index in range(checkpoint.layers)],
+        [layer(f"model.layers.{i}", window) for i, window in enumerate(checkpoint.windows)],
         gains("model.norm"),
         _quantised(embedding if tied else matrix("lm_head"), quantization),
         quantization,

@@ -1,72 +1,42 @@
-"""An attention function for transformers that reads and writes our KV pages."""
+"""An attention function for transformers that reads and writes our KV pages.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+transformers hands a custom function no mask, so this applies causality, windows, soft caps and
+sinks itself.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import torch
 from transformers import AttentionInterface
 
-from specrouter.models.executor import PAGE_SIZE, Span
+from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.torch.batch import Batch
+from specrouter.models.torch.kv_store import KvStore
 
 NAME = "specrouter_paged"
 
 
-class KvStore:
-    """Keys and values as [slot][head][dim], made when a layer first shows their shape."""
+class Terms(NamedTuple):
+    """How a layer weighs positions."""
 
-    def __init__(self, pages: int) -> None:
-        self._slots = pages * PAGE_SIZE
-        self._layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def write(
-        self, layer: int, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Stores [row][head][dim], and returns the whole layer."""
-        if layer not in self._layers:
-            self._layers[layer] = (
-                keys.new_empty((self._slots, *keys.shape[1:])),
-                values.new_empty((self._slots, *values.shape[1:])),
-            )
-        self._layers[layer][0][slots] = keys
-        self._layers[layer][1][slots] = values
-        return self._layers[layer]
+    scale: float
+    window: int  # The positions that a row sees, or 0 for all.
+    cap: float  # Scores become cap × tanh(score / cap), unless this is 0.
+    sinks: torch.Tensor | None  # For each head, a score that takes weight and adds no value.
 
 
-@dataclass
-class _Sequence:
-    rows: slice
-    context: torch.Tensor  # The slot of each position that a row can see.
-    age: torch.Tensor  # [row][position]: how far the position lies behind the row.
+# Queries [head][row][dim], and keys and values [head][slot][dim], give [row][head][dim].
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Batch, Terms], torch.Tensor]
 
 
-class Batch:
-    """The spans of one pass, laid end to end as a single row of tokens."""
+class Paging(NamedTuple):
+    """What a model's forward pass carries down to `paged_attention`."""
 
-    def __init__(self, spans: Sequence[Span], store: KvStore, device: torch.device) -> None:
-        def tensor(values: list[int]) -> torch.Tensor:
-            return torch.tensor(values, dtype=torch.long, device=device)
-
-        self.store = store
-        self.tokens = tensor([token for span in spans for token in span.tokens])
-        self.positions = tensor([position for span in spans for position in span.positions])
-        self.slots = tensor([slot for span in spans for slot in span.slots])
-        self.sequences = []
-        wanted, copied, copies = list[int](), list[int](), list[int]()
-        end = 0
-        for span in spans:
-            rows = slice(end, end + len(span.tokens))
-            end = rows.stop
-            seen = torch.arange(max(span.positions) + 1, device=device)
-            context = tensor(span.pages)[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
-            if span.fork >= 0:
-                page, offset = divmod(span.slots[0], PAGE_SIZE)
-                copied += range(span.fork * PAGE_SIZE, span.fork * PAGE_SIZE + offset)
-                copies += range(page * PAGE_SIZE, page * PAGE_SIZE + offset)
-            self.sequences.append(_Sequence(rows, context, self.positions[rows, None] - seen))
-            wanted += range(end - span.wanted, end)
-        self.wanted = tensor(wanted)
-        self.forks = (tensor(copied), tensor(copies)) if copied else None  # Slots: from, to.
+    batch: Batch
+    store: KvStore
+    windows: list[int]
+    attend: Attend
 
 
 def paged_attention(
@@ -76,38 +46,87 @@ def paged_attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    paged_batch: Batch,
+    paging: Callable[[], Paging],  # In a function, which accelerate's hooks do not take apart.
     scaling: float | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """transformers passes a custom function no mask, so this applies causality and windows."""
-    if softcap is not None or s_aux is not None:
-        raise NotImplementedError("its attention has a soft cap or sinks")
-    keys, values = paged_batch.store.write(
-        module.layer_idx, paged_batch.slots, key[0].transpose(0, 1), value[0].transpose(0, 1)
-    )
-    if paged_batch.forks:
-        copied, copies = paged_batch.forks
-        keys[copies], values[copies] = keys[copied], values[copied]
+    batch, store, windows, attend = paging()
+    batch, layer = batch.on(query.device), module.layer_idx
+    keys, values = store.write(layer, batch, key[0], value[0])
+    terms = Terms(scaling or query.shape[-1] ** -0.5, windows[layer], softcap or 0.0, s_aux)
+    return attend(query[0], keys, values, batch, terms)[None], None
+
+
+def attend_in_turn(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, terms: Terms
+) -> torch.Tensor:
+    """Plain torch, a span at a time."""
+    if terms.window not in batch.views:
+        batch.views[terms.window] = _sights(batch, terms.window)
     mixed = []
-    for sequence in paged_batch.sequences:
-        visible = sequence.age >= 0
-        if sliding_window:
-            visible &= sequence.age < sliding_window
-        mixed.append(
-            torch.nn.functional.scaled_dot_product_attention(
-                query[:, :, sequence.rows],
-                keys[sequence.context].transpose(0, 1)[None],
-                values[sequence.context].transpose(0, 1)[None],
-                attn_mask=visible,
-                scale=scaling,
-                enable_gqa=True,
-            )
+    for rows, slots, visible in cast(list[_Sight], batch.views[terms.window]):
+        seen = [
+            part[:, slots] if isinstance(slots, slice) else part.index_select(1, slots)
+            for part in (keys, values)
+        ]
+        mixed.append(_attend(queries[:, rows], seen[0], seen[1], visible, terms))
+    return torch.cat(mixed)
+
+
+class _Sight(NamedTuple):
+    rows: slice
+    slots: torch.Tensor | slice  # Of the positions that any of the rows sees.
+    visible: torch.Tensor | None  # [row][position], unless a single row sees them all.
+
+
+def _sights(batch: Batch, window: int) -> list[_Sight]:
+    sights, end, device = [], 0, batch.slots.device
+    for span in batch.spans:
+        rows = slice(end, end := end + len(span.tokens))
+        begin = max(0, min(span.positions) + 1 - window) if window else 0
+        length = max(span.positions) + 1
+        pages, seen = span.pages[: -(-length // PAGE_SIZE)], torch.arange(begin, length)
+        slots: torch.Tensor | slice = slice(
+            pages[0] * PAGE_SIZE + begin, pages[0] * PAGE_SIZE + length
         )
-    return torch.cat(mixed, dim=2).transpose(1, 2).contiguous(), None
+        if pages != list(range(pages[0], pages[0] + len(pages))):
+            slots = (torch.tensor(pages)[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE).to(
+                device
+            )
+        age = torch.tensor(span.positions)[:, None] - seen
+        visible = ((age >= 0) & (age < (window or length))).to(device) if len(age) > 1 else None
+        sights.append(_Sight(rows, slots, visible))
+    return sights
+
+
+def _attend(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    visible: torch.Tensor | None,
+    terms: Terms,
+) -> torch.Tensor:
+    # The heads that share keys become rows of one head, so that keys are never repeated.
+    (heads, rows, dim), group = queries.shape, len(queries) // len(keys)
+    queries = queries.reshape(len(keys), group * rows, dim)
+    visible = None if visible is None else visible.repeat(group, 1)
+    if not terms.cap and terms.sinks is None:
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], visible, scale=terms.scale
+        )
+    else:
+        scores = (queries @ keys.mT).float() * terms.scale
+        if terms.cap:
+            scores = terms.cap * torch.tanh(scores / terms.cap)
+        if visible is not None:
+            scores = scores.masked_fill(~visible, -torch.inf)
+        if terms.sinks is not None:
+            sinks = terms.sinks.float().repeat_interleave(rows).view(len(keys), -1, 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        mixed = scores.softmax(-1)[..., : keys.shape[1]].to(values.dtype) @ values
+    return mixed.reshape(heads, rows, -1).transpose(0, 1)
 
 
 AttentionInterface.register(NAME, paged_attention)

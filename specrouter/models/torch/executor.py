@@ -1,62 +1,118 @@
-"""The torch executor: a transformers model in eager mode, over our KV pages."""
+"""The torch executor: a transformers model over our KV pages, as fast as it can be trusted."""
 
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from specrouter.errors import SetupError, first_line
-from specrouter.models.checkpoint import Checkpoint
+from specrouter.models import trust
 from specrouter.models.executor import Array, Span
+from specrouter.models.placement import Placement
 from specrouter.models.torch import attention
+from specrouter.models.torch.batch import Batch, exact_shape, pack
+from specrouter.models.torch.graphs import Graphs, Recorder, cuda_recorder
+from specrouter.models.torch.kv_store import KvStore
+from specrouter.models.torch.loading import load_model
 
-_CHECK_TOKENS = 8
+log = logging.getLogger(__name__)
+
+_GRAPH_QUERIES, _EAGER_QUERIES = 16, 64  # In one tile of the kernel.
 
 
 class TorchExecutor:
     backend = "torch"
 
-    def __init__(self, checkpoint: Checkpoint, device: str, pages: int, threads: int) -> None:
-        self.device = device
-        self._store = attention.KvStore(pages)
-        torch.set_num_threads(threads)
+    def __init__(self, placement: Placement, store: KvStore) -> None:
+        """Checks the model against stock transformers. That writes to KV page 0."""
+        self.device = placement.device
+        self.store = store
+        self.attend: attention.Attend = attention.attend_in_turn
+        self.graphs: Graphs | None = None
+        self._placement = placement
+        self._checkpoint = checkpoint = placement.checkpoint
         try:
-            self._device = torch.empty(0, device=device).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise SetupError(f"cannot use the device {device!r}: {first_line(error)}") from error
-        try:
-            model: Any = AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder, dtype="auto", use_safetensors=True, trust_remote_code=False
-            )
-            self._model = model.to(self._device).eval()
-            self._switch_attention(checkpoint.vocabulary)
+            self.model = load_model(placement)
+            self._input_device = self.model.get_input_embeddings().weight.device
+            stock = trust.stock_logits(self.model, checkpoint.vocabulary)
+            if not self.model.is_backend_compatible():
+                raise ValueError(
+                    f"transformers cannot page the attention of {checkpoint.architecture}"
+                )
+            self.model.set_attn_implementation(attention.NAME)
+            self._expect(stock, "its logits over paged KV differ, so it cannot be rolled back")
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                f"{self.device} ran out of memory for {placement.spec.name}; lower --kv-memory"
+            ) from error
         except Exception as error:
             cause = first_line(error)
             raise SetupError(f"cannot run {checkpoint.source} on torch: {cause}") from error
+        if all(device.startswith("cuda") for device in placement.shares):
+            alone = len(placement.shares) == 1
+            self.accelerate(cuda_recorder(self._input_device) if alone else None)
+
+    def accelerate(self, record: Recorder | None) -> None:
+        """Moves to the kernel and then to graphs, each only if it gives what came before it."""
+
+        def use_kernel() -> None:
+            from specrouter.models.torch.kernel import attend_in_tiles
+
+            self.attend = attend_in_tiles
+
+        def use_graphs(record: Recorder) -> None:
+            context, tile = self._checkpoint.context, self._tile(_GRAPH_QUERIES)
+            with torch.inference_mode():
+                self.graphs = Graphs(
+                    self._run, record, self._input_device, context, self.store.spare, tile
+                )
+
+        if self._try("the attention kernel", use_kernel) and record:
+            self._try("CUDA graphs", partial(use_graphs, record))
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> Array:
-        batch = attention.Batch(spans, self._store, self._device)
-        output = self._model(
-            input_ids=batch.tokens[None],
-            position_ids=batch.positions[None],
-            logits_to_keep=batch.wanted,
-            use_cache=False,
-            paged_batch=batch,
-        )
-        logits = output.logits[0].float()
+        logits = self.graphs.forward(spans) if self.graphs else None
+        if logits is None:
+            shape, device = exact_shape(spans, self._tile(_EAGER_QUERIES)), self._input_device
+            packed = pack(spans, shape, self.store.spare).to(
+                device, non_blocking=device.type == "cuda"
+            )
+            logits = self._run(Batch(packed, shape, spans)).float()
         return logits.numpy() if logits.device.type == "cpu" else logits
 
-    @torch.inference_mode()
-    def _switch_attention(self, vocabulary: int) -> None:
-        """Moves the model to our pages, and checks that they hold all of its state."""
-        places = list(range(_CHECK_TOKENS))
-        tokens = [vocabulary * (place + 1) // (_CHECK_TOKENS + 1) for place in places]
-        stock = self._model(torch.tensor([tokens], device=self._device)).logits[0, -1].float()
-        self._model.set_attn_implementation(attention.NAME)
-        self.forward([Span(tokens[:-1], places[:-1], places[:-1], [0], 0)])
-        ours = self.forward([Span(tokens[-1:], places[-1:], places[-1:], [0], 1)])[0]
-        error = (torch.as_tensor(ours) - stock).norm() / stock.norm()
-        if not error < (1e-3 if self._model.dtype == torch.float32 else 0.1):
-            raise ValueError("it keeps state outside its KV cache, which cannot be rolled back")
+    def _run(self, batch: Batch) -> torch.Tensor:
+        paging = attention.Paging(batch, self.store, self._checkpoint.windows, self.attend)
+        output = self.model(
+            input_ids=batch.tokens[None],
+            position_ids=batch.positions[None],
+            # Indices would have to be on the head's device, unless they are on the CPU.
+            logits_to_keep=batch.wanted if len(self._placement.shares) == 1 else batch.wanted.cpu(),
+            use_cache=False,
+            paging=lambda: paging,
+        )
+        logits: torch.Tensor = output.logits[0]
+        return logits
+
+    def _tile(self, queries: int) -> int:
+        return max(1, queries * self._checkpoint.kv_heads // self._checkpoint.heads)
+
+    def _try(self, name: str, switch: Callable[[], None]) -> bool:
+        before = self.attend, self.graphs
+        expected = trust.our_logits(self.forward, self._checkpoint.vocabulary)
+        try:
+            switch()
+            self._expect(expected, "the logits differ")
+        except Exception as error:
+            log.warning(
+                "%s runs without %s: %s", self._placement.spec.name, name, first_line(error)
+            )
+            self.attend, self.graphs = before
+            return False
+        return True
+
+    def _expect(self, expected: Array, otherwise: str) -> None:
+        ours = trust.our_logits(self.forward, self._checkpoint.vocabulary)
+        if not trust.agree(ours, expected, self._placement.spec.dtype):
+            raise ValueError(otherwise)

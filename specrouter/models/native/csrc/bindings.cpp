@@ -18,10 +18,11 @@ using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Indices = std::vector<int>;
 using Gains = std::vector<float>;
 using Shared = std::shared_ptr<Matrix>;
+using LayerParts = std::tuple<Gains, Shared, Shared, Gains, Shared, Shared, Gains, Gains, int>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& parts,
-          Format format) {
+void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& parts, Format format,
+          Gains bias) {
   require(!parts.empty(), "a matrix needs at least one part");
   size_t row_bytes = parts[0].shape(1), item = format == Format::float32 ? 4 : 2;
   std::vector<const std::byte*> rows;
@@ -34,7 +35,7 @@ void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& pa
   require(row_bytes % item == 0 && row_bytes < 1u << 30 && rows.size() < 1u << 30,
           "a matrix has an impossible size");
   nb::gil_scoped_release unlocked;
-  new (self) Matrix(std::move(cpu), rows, int(row_bytes / item), format);
+  new (self) Matrix(std::move(cpu), rows, int(row_bytes / item), format, std::move(bias));
 }
 
 Shared quantise(const Matrix& source, Format format) {
@@ -42,13 +43,14 @@ Shared quantise(const Matrix& source, Format format) {
 }
 
 void assemble(Model* self, std::shared_ptr<Cpu> cpu, std::shared_ptr<KvStore> store,
-              Shared embedding,
-              const std::vector<std::tuple<Gains, Shared, Shared, Gains, Shared, Shared>>& layers,
-              Gains final_norm, Shared head, Gains frequencies, float epsilon) {
-  Weights weights{embedding, head, {}, final_norm, frequencies, epsilon};
-  for (const auto& [attention_norm, qkv, output, mlp_norm, gate_up, down] : layers) {
+              Shared embedding, const std::vector<LayerParts>& layers, Gains final_norm,
+              Shared head, Gains frequencies, float amplitude, float epsilon) {
+  Weights weights{embedding, head, {}, final_norm, frequencies, amplitude, epsilon};
+  for (const auto& [attention_norm, qkv, output, mlp_norm, gate_up, down, query_norm, key_norm,
+                    window] : layers) {
     require(qkv && output && gate_up && down, "a layer lacks a matrix");
-    weights.layers.push_back({attention_norm, mlp_norm, qkv, output, gate_up, down});
+    weights.layers.push_back(
+        {attention_norm, mlp_norm, qkv, output, gate_up, down, query_norm, key_norm, window});
   }
   new (self) Model(std::move(cpu), std::move(weights), std::move(store));
 }

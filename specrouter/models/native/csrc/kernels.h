@@ -48,7 +48,8 @@ struct Attention {
   float scale;
   const float* queries[kQueryTile];
   float* out[kQueryTile];
-  int lengths[kQueryTile];  // Query i attends to positions [0, lengths[i]).
+  int starts[kQueryTile];
+  int lengths[kQueryTile];  // Query i attends to positions [starts[i], lengths[i]).
   float* scores;            // Scratch: count * (the greatest length + 2 * kScorePadding).
 };
 

@@ -40,8 +40,10 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Format format)
 }
 
 Matrix::Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows, int inputs,
-               Format format)
+               Format format, std::vector<float> bias)
     : Matrix(std::move(cpu), int(rows.size()), inputs, format) {
+  require(bias.empty() || bias.size() == rows.size(), "a bias needs a number for each output");
+  bias_ = std::move(bias);
   require(!quantised(), "a matrix is packed from floating-point weights");
   auto* pack = format == Format::float16 ? interleave<uint16_t> : interleave<uint32_t>;
   std::lock_guard lock(cpu_->busy);
@@ -54,6 +56,7 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& ro
 Matrix::Matrix(const Matrix& source, Format format)
     : Matrix(source.cpu_, source.outputs_, source.inputs(), format) {
   require(quantised() && !source.quantised(), "quantising goes from floating point to integers");
+  bias_ = source.bias_;
   std::lock_guard lock(cpu_->busy);
   cpu_->threads.for_each(panels(), [&](int p, int) {
     cpu_->kernels.quantise(source.format_, source.panel(p), format, panel(p), blocks_);
@@ -100,6 +103,10 @@ void Matrix::multiply(const std::byte* encoded, int rows, float* out, bool accum
                                        .accumulate = accumulate,
                                        .prefetch = panel(p) + ahead,
                                        .prefetch_step = size_t(layout_.block_bytes / count)});
+    }
+    int begin = p * layout_.panel, end = std::min(begin + layout_.panel, int(bias_.size()));
+    for (int row = 0; row < rows && begin < end; ++row) {
+      for (int i = begin; i < end; ++i) out[row * stride + i] += bias_[i];
     }
   });
 }

@@ -11,9 +11,10 @@ namespace specrouter {
 
 class Matrix {
  public:
-  // One pointer per output, each to `inputs` numbers in the floating-point `format`.
+  // One pointer per output, each to `inputs` numbers in the floating-point `format`. The bias is
+  // empty, or has a number for each output.
   Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows, int inputs,
-         Format format);
+         Format format, std::vector<float> bias);
   // A copy of a floating-point matrix in an integer format.
   Matrix(const Matrix& source, Format format);
 
@@ -50,6 +51,7 @@ class Matrix {
   Layout layout_;
   int outputs_, blocks_;
   Memory memory_;
+  std::vector<float> bias_;
 };
 
 }  // namespace specrouter

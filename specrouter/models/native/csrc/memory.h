@@ -8,6 +8,14 @@
 #include <new>
 #include <utility>
 
+// AddressSanitizer does not watch mapped memory by itself.
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 namespace specrouter {
 
 class Memory {
@@ -19,6 +27,8 @@ class Memory {
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapped == MAP_FAILED) throw std::bad_alloc();
     mapped_ = static_cast<std::byte*>(mapped);
+    ASAN_POISON_MEMORY_REGION(mapped_, bytes + kHugePage);
+    ASAN_UNPOISON_MEMORY_REGION(data(), bytes);
 #ifdef MADV_HUGEPAGE
     madvise(data(), bytes, MADV_HUGEPAGE);
 #endif
@@ -33,7 +43,9 @@ class Memory {
   }
 
   ~Memory() {
-    if (mapped_) munmap(mapped_, bytes_ + kHugePage);
+    if (!mapped_) return;
+    ASAN_UNPOISON_MEMORY_REGION(mapped_, bytes_ + kHugePage);
+    munmap(mapped_, bytes_ + kHugePage);
   }
 
   size_t bytes() const { return bytes_; }
@@ -47,6 +59,9 @@ class Memory {
   template <class T>
   T* reserve(size_t count) {
     if (count * sizeof(T) > bytes_) *this = Memory(2 * count * sizeof(T));
+    if (!mapped_) return nullptr;
+    ASAN_POISON_MEMORY_REGION(data(), bytes_);
+    ASAN_UNPOISON_MEMORY_REGION(data(), count * sizeof(T));
     return data<T>();
   }
 

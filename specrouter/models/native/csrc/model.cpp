@@ -28,6 +28,9 @@ Model::Model(std::shared_ptr<Cpu> cpu, Weights weights, std::shared_ptr<KvStore>
                 fits(layer.qkv, qkv, width()) && fits(layer.output, width(), query_width()) &&
                 fits(layer.gate_up, 2 * inner, width()) && fits(layer.down, width(), inner),
             "a layer's weights do not have the shapes of the model");
+    require(layer.query_norm.size() == layer.key_norm.size() && layer.window >= 0 &&
+                (layer.key_norm.empty() || layer.key_norm.size() == size_t(store_->dim)),
+            "a layer's window, or the norms of its heads, do not fit the model");
   }
 }
 
@@ -93,8 +96,8 @@ void Model::begin(const std::vector<Span>& spans) {
     weights_.embedding->unpack(rows_[row].token, hidden + row * width());
     for (size_t i = 0; i < dim / 2; ++i) {
       float angle = float(rows_[row].position) * weights_.frequencies[i];
-      angles[row * dim + i] = std::cos(angle);
-      angles[row * dim + dim / 2 + i] = std::sin(angle);
+      angles[row * dim + i] = weights_.amplitude * std::cos(angle);
+      angles[row * dim + dim / 2 + i] = weights_.amplitude * std::sin(angle);
     }
   });
 }
@@ -108,10 +111,14 @@ void Model::rotate_and_store(int layer) {
       const float* cosines = angles_.data<float>() + row * dim;
       float* queries = qkv_.data<float>() + row * qkv_stride();
       float* key = queries + query_width() + head * dim;
+      auto turn = [&](float* values, const std::vector<float>& gain) {
+        if (!gain.empty()) kernels.normalise(values, gain.data(), dim, weights_.epsilon, values);
+        kernels.rotate(values, cosines, cosines + dim / 2, dim);
+      };
       for (int q = head * group; q < (head + 1) * group; ++q) {
-        kernels.rotate(queries + q * dim, cosines, cosines + dim / 2, dim);
+        turn(queries + q * dim, weights_.layers[layer].query_norm);
       }
-      kernels.rotate(key, cosines, cosines + dim / 2, dim);
+      turn(key, weights_.layers[layer].key_norm);
       int slot = rows_[row].slot, fork = rows_[row].fork;
       uint16_t* page = store_->head(slot / kPageSize, layer, head);
       if (fork >= 0) {
@@ -141,6 +148,7 @@ void Model::keep_wanted_rows() {
 void Model::attend(int layer) {
   // For one KV head, query i is head i % group of row i / group. A tile stays within one span.
   int dim = store_->dim, group = heads_ / store_->heads, queries = int(rows_.size()) * group;
+  int window = weights_.layers[layer].window;
   std::vector<int> starts;
   size_t longest = 0;
   for (int i = 0; i < queries; ++i) {
@@ -170,6 +178,7 @@ void Model::attend(int layer) {
       a.queries[q] = qkv_.data<float>() + row * qkv_stride() + column;
       a.out[q] = mixed_.data<float>() + row * query_width() + column;
       a.lengths[q] = rows_[row].position + 1;
+      a.starts[q] = window ? std::max(0, a.lengths[q] - window) : 0;
     }
     cpu_->kernels.attend(a);
   });

@@ -12,6 +12,8 @@ namespace specrouter {
 struct Layer {
   std::vector<float> attention_norm, mlp_norm;
   std::shared_ptr<Matrix> qkv, output, gate_up, down;
+  std::vector<float> query_norm, key_norm;  // Over each head. Both are empty, or neither.
+  int window;                               // The positions that a row sees, or 0 for all.
 };
 
 struct Weights {
@@ -19,6 +21,7 @@ struct Weights {
   std::vector<Layer> layers;
   std::vector<float> final_norm;
   std::vector<float> frequencies;  // Of the rotary embedding, in radians per position.
+  float amplitude;                 // Of its sines and cosines.
   float epsilon;
 };
 

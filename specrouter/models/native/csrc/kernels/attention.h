@@ -1,6 +1,6 @@
 // Attention over paged keys and values.
 //
-// A query's result depends on its own length alone. Positions past it get a weight of exactly
+// A query's result depends on its own range alone. Positions outside it get a weight of exactly
 // zero, and pages hold only finite numbers, so what a longer neighbour or a rollback left there
 // adds nothing.
 #pragma once
@@ -25,9 +25,9 @@ INLINE const uint16_t* page_at(const Attention& a, int position, int length) {
 
 // Positions lie in the lanes, and each score is summed along the head's dimensions.
 template <int Count>
-INLINE void score(const Attention& a, int length, size_t stride) {
+INLINE void score(const Attention& a, int begin, int length, size_t stride) {
   constexpr int kVectors = kAttentionVectors, kStep = kVectors * kLanes;
-  for (int first = 0; first < length; first += kStep) {
+  for (int first = begin; first < length; first += kStep) {
     const uint16_t *keys[kVectors], *next[kVectors];
     Floats sums[Count][kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -55,14 +55,16 @@ INLINE void score(const Attention& a, int length, size_t stride) {
   }
 }
 
-// Turns scores [0, own) into unnormalised weights and [own, length) into zeros. Returns their sum.
-float soften(float* scores, int own, int length) {
+// Turns scores [start, own) into unnormalised weights, and the rest of [begin, length) into zeros.
+// Returns their sum. A position keeps its lane whatever `begin` is.
+float soften(float* scores, int begin, int start, int own, int length) {
   constexpr float kHidden = -__builtin_inff();
+  for (int i = begin; i < start; ++i) scores[i] = kHidden;
   save(scores + own, splat(kHidden));
   Floats top = splat(kHidden), sum{};
-  for (int i = 0; i < own; i += kLanes) top = greater(top, load<Floats>(scores + i));
+  for (int i = begin; i < own; i += kLanes) top = greater(top, load<Floats>(scores + i));
   float shift = maximum(top);
-  for (int i = 0; i < own; i += kLanes) {
+  for (int i = begin; i < own; i += kLanes) {
     Floats s = load<Floats>(scores + i);
     Floats weights = s == kHidden ? Floats{} : exponential(s - shift);
     save(scores + i, weights);
@@ -74,12 +76,13 @@ float soften(float* scores, int own, int length) {
 
 // Dimensions from `d` lie in the lanes, and each is summed in the order of the positions.
 template <int Count, int Vectors>
-INLINE void mix(const Attention& a, int length, size_t stride, const float* totals, int d) {
+INLINE void mix(const Attention& a, int begin, int length, size_t stride, const float* totals,
+                int d) {
   Floats sums[Count][Vectors];
   UNROLL for (int q = 0; q < Count; ++q) {
     UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = Floats{};
   }
-  for (int first = 0; first < length; first += kPageSize) {
+  for (int first = begin; first < length; first += kPageSize) {
     const uint16_t* values = page_at(a, first, length) + kPageSize * a.dim + d;
     const uint16_t* next = page_at(a, first + 3 * kPageSize, length) + kPageSize * a.dim + d;
     for (int i = 0, end = lesser(kPageSize, length - first); i < end; ++i) {
@@ -102,17 +105,23 @@ INLINE void mix(const Attention& a, int length, size_t stride, const float* tota
 
 template <int Count>
 __attribute__((noinline)) void attend_tile(const Attention& a) {
-  int length = 0;
-  for (int q = 0; q < Count; ++q) length = greater(length, a.lengths[q]);
+  int begin = a.starts[0], length = 0;
+  for (int q = 0; q < Count; ++q) {
+    begin = lesser(begin, a.starts[q]);
+    length = greater(length, a.lengths[q]);
+  }
+  begin -= begin % kPageSize;
   size_t stride = (length / kScorePadding + 2) * kScorePadding;
-  score<Count>(a, length, stride);
+  score<Count>(a, begin, length, stride);
   float totals[Count];
-  for (int q = 0; q < Count; ++q) totals[q] = soften(a.scores + q * stride, a.lengths[q], length);
+  for (int q = 0; q < Count; ++q) {
+    totals[q] = soften(a.scores + q * stride, begin, a.starts[q], a.lengths[q], length);
+  }
   int d = 0;
   for (; d + kAttentionVectors * kLanes <= a.dim; d += kAttentionVectors * kLanes) {
-    mix<Count, kAttentionVectors>(a, length, stride, totals, d);
+    mix<Count, kAttentionVectors>(a, begin, length, stride, totals, d);
   }
-  for (; d < a.dim; d += kLanes) mix<Count, 1>(a, length, stride, totals, d);
+  for (; d < a.dim; d += kLanes) mix<Count, 1>(a, begin, length, stride, totals, d);
 }
 
 void attend(const Attention& a) {

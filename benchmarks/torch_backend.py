@@ -1,0 +1,144 @@
+"""The torch back end against transformers' `generate`, and its graphs against its eager passes.
+
+A model is a hub id, a folder, or one of random:tiny, random:1b and random:8b, which have random
+weights in Llama's shapes.
+"""
+
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import typer
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.workload import ratio
+from specrouter.engine.calibration import measure_latencies, subject_of
+from specrouter.engine.checks import build_request
+from specrouter.engine.options import Options
+from specrouter.engine.scheduler import Scheduler
+from specrouter.kv.sequence import KvCache
+from specrouter.models.pool import Pool
+from specrouter.routing.profile import Profile
+from tests import tiny
+
+# Width, inner width, layers, heads and vocabulary.
+SHAPES = {
+    "tiny": (256, 512, 2, 8, 512),
+    "1b": (2048, 8192, 16, 32, 128256),
+    "8b": (4096, 14336, 32, 32, 128256),
+}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def source(model: str, scratch: Path) -> str:
+    if not model.startswith("random:"):
+        return model
+    name = model.removeprefix("random:")
+    keys = (
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "vocab_size",
+    )
+    shape = dict(zip(keys, SHAPES[name], strict=True))
+    config = AutoConfig.for_model(
+        "llama", num_key_value_heads=8, tie_word_embeddings=name != "8b", **shape
+    )
+    with torch.device(DEVICE):
+        tiny.save(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), scratch / name)
+    torch.cuda.empty_cache()
+    return str(scratch / name)
+
+
+def race(arms: dict[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
+    """Each arm's seconds. Every arm must wait for its own result."""
+    seconds: dict[str, list[float]] = {name: [] for name in arms}
+    for _ in range(repeats + 1):
+        for name, arm in arms.items():
+            began = time.perf_counter()
+            arm()
+            seconds[name].append(time.perf_counter() - began)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+def against_generate(pool: Pool, tokens: int, repeats: int) -> None:
+    executor: Any = pool.models[pool.target].executor
+    profile, options = Profile(measure_latencies(pool)), Options(prefix_cache=False)
+    scheduler = Scheduler(pool, KvCache(pool.kv_owners, pool.pages), profile, options)
+    prompts = [list(range(100 + i, 132 + i)) for i in range(8)]
+    settings: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+
+    def ours(count: int) -> None:
+        for prompt in prompts[:count]:
+            scheduler.add(build_request(pool, prompt, speculation="off", **settings), check)
+        while scheduler.queue:
+            scheduler.run_round()
+
+    def check(output: object) -> None:
+        if isinstance(output, Exception):
+            raise output
+
+    def theirs(count: int) -> None:
+        paged = executor.model.config._attn_implementation
+        executor.model.set_attn_implementation("sdpa")  # The same weights, as stock runs them.
+        for prompt in torch.tensor(prompts[:count], device=DEVICE)[:, None]:
+            executor.model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=tokens,
+                min_new_tokens=tokens,
+                do_sample=False,
+                pad_token_id=0,
+            ).tolist()
+        executor.model.set_attn_implementation(paged)
+
+    for count in (1, 8):
+        times = race({"ours": partial(ours, count), "theirs": partial(theirs, count)}, repeats)
+        speeds = " and ".join(f"{count * tokens / median(t):.1f}" for t in times.values())
+        lead = ratio(times["theirs"], times["ours"])
+        print(f"{count} requests: {speeds} tokens/s; ours ÷ generate {lead}")
+
+
+def against_eager(name: str, executor: Any) -> None:
+    graphs, pages = executor.graphs, list(range(20))
+    executor.forward([tiny.span(list(range(256)), 0, 256, pages, 0)])
+
+    def step(rows: int, graphs: object) -> None:
+        executor.graphs = graphs
+        executor.forward([tiny.span(list(range(300)), 256, 256 + rows, pages)]).argmax(-1).tolist()
+
+    for rows in (1, 8):
+        times = race(
+            {"eager": partial(step, rows, None), "graphs": partial(step, rows, graphs)}, 30
+        )
+        ms = " and ".join(f"{1000 * median(t):.2f}" for t in times.values())
+        print(
+            f"{name}, {rows} rows: {ms} ms; eager ÷ graphs {ratio(times['eager'], times['graphs'])}"
+        )
+
+
+def main(
+    target: str = "openai-community/gpt2", draft: str = "", tokens: int = 64, repeats: int = 5
+) -> None:
+    if DEVICE == "cpu" and target in ("random:1b", "random:8b"):
+        raise SystemExit("There is no GPU here. Try --target random:tiny, or a small real model.")
+    with tempfile.TemporaryDirectory() as scratch:
+        served, *drafts = (source(model, Path(scratch)) for model in filter(None, (target, draft)))
+        pool = tiny.pool_of(served, *drafts, backend="torch")
+        print(subject_of(pool).machine)
+        against_generate(pool, tokens, repeats)
+        for name, model in pool.models.items():
+            if getattr(model.executor, "graphs", None):
+                against_eager(name, model.executor)
+            else:
+                print(f"{name} has no graphs.")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,175 @@
+"""Decides, before any weights load, what runs each model, where, and how much KV it gets."""
+
+import logging
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+
+from specrouter.errors import SetupError
+from specrouter.models.checkpoint import Checkpoint
+from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.native.support import obstacle
+from specrouter.models.placement import Placement
+from specrouter.models.pool_file import ModelSpec, PoolSpec
+
+log = logging.getLogger(__name__)
+
+_CPU_WORKING_MEMORY, _GPU_WORKING_MEMORY = 256 << 20, 2 << 30  # Activations, logits and graphs.
+_USUAL_CPU_KV_MEMORY = 4 << 30
+_USUAL_CONTEXTS = 64
+_FEWEST_PAGES = 4
+_FEWEST_GPU_TOKENS = 4096  # A GPU is chosen for a model only if it holds this much of its KV too.
+
+
+class Layout:
+    """`free` is the free bytes of the CPU and of each accelerator."""
+
+    def __init__(
+        self,
+        pool: PoolSpec,
+        checkpoints: Mapping[str, Checkpoint],
+        free: Mapping[str, int],
+        backend: str = "auto",
+        distrusted: Container[str] = (),
+    ) -> None:
+        self._free = free
+        self._room = {device: float(size - _working(device)) for device, size in free.items()}
+        self._gpus = [device for device in free if device != "cpu"]
+        self._checkpoints = checkpoints
+        self._backend = backend
+        self._distrusted = distrusted  # Models that failed their check on the native back end.
+
+        target = self._place(pool.target)
+        drafters: list[Placement] = []
+        for spec in pool.drafters:
+            if spec.from_target:
+                drafter = self._derive(spec, target)
+            else:
+                drafter = self._place(spec, near=target.shares)
+            drafters += filter(None, [drafter])
+        # Cheapest first, and the target last.
+        self.placements = [*sorted(drafters, key=lambda p: p.read_bytes), target]
+
+    def count_pages(self, context: int, memory: int | None, fixed: bool) -> int:
+        """KV pages for each model. With `fixed`, they must hold the whole context."""
+        owners = [p for p in self.placements if not p.spec.from_target]
+        used = dict.fromkeys(device for p in owners for device in p.shares)
+        page = {d: PAGE_SIZE * sum(p.kv_bytes * p.shares.get(d, 0) for p in owners) for d in used}
+        whole = -(-context // PAGE_SIZE)
+        least = whole if fixed else min(whole, _FEWEST_PAGES)
+        asked = memory and int(memory // round(sum(page.values())))
+        if asked is not None and asked < least:
+            raise SetupError(
+                f"--kv-memory is too small for {min(context, least * PAGE_SIZE)} tokens; "
+                f"raise it to {int(-(-least * sum(page.values()) // 2**20))}MiB"
+            )
+        usual = _USUAL_CONTEXTS * whole
+        for device, size in page.items():
+            room, free = self._room[device], self._free[device]
+            if (kv := (asked or least) * size) > room:
+                raise SetupError(
+                    f"not enough memory: on {device} the pool needs {(free - room) / 1e9:.1f} GB "
+                    f"and its KV cache {kv / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free; "
+                    "choose a smaller pool, or lower --kv-memory or --max-model-len"
+                )
+            if device.startswith("cuda"):
+                usual = min(usual, int(0.9 * room // size))
+            else:  # The rest of the machine lives in this memory too.
+                usual = min(
+                    usual, int(min(max(_USUAL_CPU_KV_MEMORY, whole * size), room / 2) // size)
+                )
+        return asked or max(least, usual)
+
+    def _place(self, spec: ModelSpec, near: Container[str] = ()) -> Placement:
+        checkpoint = self._checkpoints[spec.model]
+        if checkpoint.quantised and spec.quantization not in ("none", "auto"):
+            raise SetupError(f"{spec.model} is already quantised; leave its quantization out")
+        wanted = spec.backend if spec.backend != "auto" else self._backend
+        on_torch = _decided(spec, checkpoint, "torch")
+        if spec.device != "auto":
+            devices = [self._known(device) for device in spec.device.split(",")]
+        else:
+            devices = ["cpu"] if wanted == "native" else self._choose_devices(on_torch, near)
+
+        why_not = obstacle(checkpoint, spec.dtype)
+        if devices != ["cpu"]:
+            why_not = f"it is on {spec.device}"
+        elif spec.name in self._distrusted:
+            why_not = "its logits there differ from transformers'"
+        if wanted == "native" and why_not:
+            raise SetupError(f"{spec.name} cannot run natively: {why_not}; use the torch back end")
+        if wanted == "auto" and why_not and devices == ["cpu"]:
+            log.info("%s runs on torch, which is slower on a CPU: %s", spec.name, why_not)
+        chosen = on_torch if wanted == "torch" or why_not else _decided(spec, checkpoint, "native")
+        if _lacks_torchao(chosen):
+            raise SetupError(f"quantising {spec.name} on torch needs torchao; pip install torchao")
+        rooms = {device: max(self._room[device], 1) for device in devices}
+        return self._take(chosen, {d: room / sum(rooms.values()) for d, room in rooms.items()})
+
+    def _choose_devices(self, placement: Placement, near: Container[str]) -> list[str]:
+        """One GPU, the target's if it has room; else all of them for a target; else the CPU."""
+        need = placement.held_bytes + _FEWEST_GPU_TOKENS * placement.kv_bytes
+        if fitting := [gpu for gpu in self._gpus if self._room[gpu] >= need]:
+            return [max(fitting, key=lambda gpu: (gpu in near, self._room[gpu]))]
+        useful = [gpu for gpu in self._gpus if self._room[gpu] > 0]
+        if not near and sum(self._room[gpu] for gpu in useful) >= need:
+            return useful
+        if self._gpus:
+            name, size = placement.spec.name, need / 1e9
+            log.warning("%s runs on the CPU: no GPU has the %.1f GB that it needs", name, size)
+        return ["cpu"]
+
+    def _derive(self, spec: ModelSpec, target: Placement) -> Placement | None:
+        """A drafter made from the target lies where the target's KV does."""
+        spec = replace(spec, dtype=target.spec.dtype)
+        drafter = _decided(spec, target.checkpoint, target.spec.backend)
+        if (spec.layers or 0) > target.layers:
+            raise SetupError(f"{spec.name} asks for {spec.layers} layers of {target.layers}")
+        if target.spec.quantization not in ("none", drafter.spec.quantization):
+            raise SetupError(f"{spec.name} must have the quantization of its quantised target")
+        if target.spec.backend == "torch":
+            why_not = None
+            if len(target.shares) > 1 or target.checkpoint.quantised:
+                why_not = "the target is spread over several devices, or already quantised"
+            elif target.device == "cpu" and drafter.spec.quantization != "none":
+                why_not = "on a CPU, torch runs quantised weights slower than whole ones"
+            elif _lacks_torchao(drafter):
+                why_not = "it needs torchao (pip install torchao)"
+            elif drafter.held_bytes > self._room[target.device] / 2:
+                why_not = f"{target.device} has too little memory left"
+            if why_not:
+                log.warning("Leaving out %s: %s", spec.name, why_not)
+                return None
+        return self._take(drafter, target.shares)
+
+    def _take(self, placement: Placement, shares: Mapping[str, float]) -> Placement:
+        for device, share in shares.items():
+            self._room[device] -= share * placement.held_bytes
+        return replace(placement, shares=shares)
+
+    def _known(self, device: str) -> str:
+        name = {"cuda": "cuda:0", "mps:0": "mps"}.get(device, device)
+        if name not in self._free:
+            raise SetupError(
+                f"there is no device {device!r} here; use {', '.join(self._free)} or auto"
+            )
+        return name
+
+
+def _decided(spec: ModelSpec, checkpoint: Checkpoint, backend: str) -> Placement:
+    # torchao has no int6, and its quantised products do not make a small drafter faster.
+    instead = {"auto": "int6"} if backend == "native" else {"auto": "none", "int6": "int8"}
+    quantization = instead.get(spec.quantization, spec.quantization)
+    dtype = checkpoint.dtype if spec.dtype == "auto" else spec.dtype
+    return Placement(
+        replace(spec, backend=backend, quantization=quantization, dtype=dtype), checkpoint
+    )
+
+
+def _lacks_torchao(placement: Placement) -> bool:
+    spec = placement.spec
+    return spec.backend == "torch" and spec.quantization != "none" and not find_spec("torchao")
+
+
+def _working(device: str) -> int:
+    return _CPU_WORKING_MEMORY if device == "cpu" else _GPU_WORKING_MEMORY

@@ -1,0 +1,88 @@
+"""Builds a pool's executors, and checks each before it is used."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from specrouter.models import trust
+from specrouter.models.executor import Executor
+from specrouter.models.native.support import is_built
+from specrouter.models.placement import Placement
+
+log = logging.getLogger(__name__)
+
+
+class Distrusted(Exception):
+    """The native executor's logits for the named model are not transformers'."""
+
+
+class Loader:
+    """Each back end is imported only if it is used: the native one may not have been built."""
+
+    def __init__(self, threads: int, instruction_set: str | None) -> None:
+        import torch
+
+        torch.set_num_threads(threads)
+        self.instruction_set = "no native kernels"
+        if is_built():
+            from specrouter.models.native.executor import open_cpu
+
+            self._cpu, self.instruction_set = open_cpu(threads, instruction_set)
+
+    def load(self, placements: list[Placement], pages: int) -> dict[str, Executor]:
+        executors: dict[str, Executor] = {}
+        for placement in reversed(placements):
+            spec = placement.spec
+            log.info("Loading %s: %s", spec.name, placement)
+            target = executors[placements[-1].spec.name] if spec.from_target else None
+            build = self._native if spec.backend == "native" else self._torch
+            with _quiet():
+                executors[spec.name] = build(placement, pages, target)
+        return executors
+
+    def _torch(self, placement: Placement, pages: int, target: Any) -> Executor:
+        from specrouter.models.torch.executor import TorchExecutor
+        from specrouter.models.torch.kv_store import KvStore
+
+        return TorchExecutor(placement, target.store if target else KvStore(pages))
+
+    def _native(self, placement: Placement, pages: int, target: Any) -> Executor:
+        from specrouter.models.native.executor import NativeExecutor
+        from specrouter.models.torch.loading import load_model
+
+        spec, checkpoint = placement.spec, placement.checkpoint
+        if target:  # Its weights and its code have just been checked, as the target's.
+            derived: Executor = target.derive(spec.quantization, spec.layers)
+            return derived
+        executor = NativeExecutor.load(checkpoint, spec.quantization, pages, self._cpu)
+        whole = load_model(replace(placement, spec=replace(spec, quantization="none")))
+        stock = trust.stock_logits(whole, checkpoint.vocabulary)
+        precision = spec.dtype if spec.quantization == "none" else spec.quantization
+        if not trust.agree(
+            trust.our_logits(executor.forward, checkpoint.vocabulary), stock, precision
+        ):
+            raise Distrusted(spec.name)
+        return executor
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hides a bar for mapping a file, and what torchao says on import of kernels that go unused."""
+    from transformers.utils import logging as theirs
+
+    levels = {
+        other: other.level for other in map(logging.getLogger, ("torchao", "torch.utils._pytree"))
+    }
+    shown = theirs.is_progress_bar_enabled()
+    theirs.disable_progress_bar()
+    for other in levels:
+        other.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for other, level in levels.items():
+            other.setLevel(level)
+        if shown:
+            theirs.enable_progress_bar()

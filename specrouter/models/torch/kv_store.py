@@ -1,0 +1,27 @@
+"""The memory of a torch model's KV pages."""
+
+import torch
+
+from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.torch.batch import Batch
+
+
+class KvStore:
+    """Each layer is [head][slot][key, then value], made when its first pass shows the shape."""
+
+    def __init__(self, pages: int) -> None:
+        self.spare = pages * PAGE_SIZE  # A slot past the pages, for padding to write to.
+        self.layers: dict[int, torch.Tensor] = {}
+
+    def write(
+        self, layer: int, batch: Batch, keys: torch.Tensor, values: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Stores [head][row][dim], and returns the layer's keys and values."""
+        both = torch.cat([keys, values], dim=-1)
+        if layer not in self.layers:
+            self.layers[layer] = both.new_empty((len(both), self.spare + 1, both.shape[-1]))
+        stored = self.layers[layer]
+        stored[:, batch.slots] = both
+        if batch.shape.copies:
+            stored[:, batch.copies] = stored[:, batch.copied]
+        return stored[..., : keys.shape[-1]], stored[..., keys.shape[-1] :]

@@ -1,0 +1,64 @@
+"""Bounds a body before any parser sees it."""
+
+import asyncio
+
+import numpy as np
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from specrouter.server.errors import error_response
+
+MAX_BODY_BYTES = 8 << 20
+MAX_NESTING = 64
+MAX_CONTAINERS = 100_000  # Each array or object takes far more memory parsed than as text.
+_UPLOAD_S = 60
+
+
+class BodyLimits:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        try:
+            async with asyncio.timeout(_UPLOAD_S):
+                body = await _read(scope, receive)
+        except TimeoutError:
+            body = error_response(408, f"the body did not arrive within {_UPLOAD_S} s")
+        if isinstance(body, Response):
+            return await body(scope, receive, send)
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await (_misshapen(body) or self._app)(scope, replay, send)
+
+
+async def _read(scope: Scope, receive: Receive) -> bytes | Response:
+    announced, body = Headers(scope=scope).get("content-length", ""), bytearray()
+    while max(len(body), float(announced) if announced.isdecimal() else 0) <= MAX_BODY_BYTES:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            return Response(status_code=499)
+        body += message.get("body", b"")
+        if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
+            return bytes(body)
+    return error_response(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+
+
+def _misshapen(body: bytes) -> Response | None:
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+        return None
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    others = bytes(set(range(256)) - set(b'"[]{}'))
+    marks = np.frombuffer(unescaped.translate(None, others), dtype=np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    if len(brackets) > 2 * MAX_CONTAINERS:
+        return error_response(400, f"the body has more than {MAX_CONTAINERS} arrays and objects")
+    if np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0) > MAX_NESTING:
+        return error_response(400, f"the body nests more than {MAX_NESTING} levels deep")
+    return None

@@ -1,0 +1,174 @@
+"""What the OpenAPI page says of responses. Tests hold real responses to it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+_ERRORS = {
+    400: "Bad input.",
+    401: "A key is missing or wrong.",
+    403: "The Host is not local, or /admin is closed.",
+    404: "An unknown model.",
+    408: "The body took too long to arrive.",
+    413: "The body is too large.",
+    429: "The queue is full.",
+    500: "The request failed.",
+    504: "The request passed its time limit.",
+}
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(BaseModel):
+    error: Problem
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    completion_tokens_details: dict[str, int] | None = None
+
+
+class ChainSteps(BaseModel):
+    chain: list[str]
+    steps: int
+
+
+class SpeculativeDecoding(BaseModel):
+    num_spec_steps: int
+    num_draft_tokens: int
+    num_accepted_draft_tokens: int
+    draft_acceptance_rate: float
+    mean_acceptance_length: float
+    acceptance_histogram: list[int]
+    chains: list[ChainSteps]
+
+
+class Metrics(BaseModel):
+    speculative_decoding: SpeculativeDecoding
+
+
+class _Answer(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+    metrics: Metrics
+
+
+class TextLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(BaseModel):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Literal["stop", "length"]
+    token_ids: list[int] | None = None
+
+
+class Completion(_Answer):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class Alternative(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[TokenLogprob]
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class MadeCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class AnswerMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str | None = None
+    tool_calls: list[MadeCall] | None = None
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: AnswerMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    token_ids: list[int] | None = None
+
+
+class ChatCompletion(_Answer):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    root: str
+    max_model_len: int
+
+
+class ModelList(BaseModel):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Tokenized(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
+def streamable(model: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    note = "With `stream`: `data:` events that each hold a chunk, and then `data: [DONE]`."
+    return {
+        200: {"model": model, "description": note, "content": {"text/event-stream": {}}},
+        400: {"model": Error},
+    }
+
+
+def correct(document: dict[str, Any]) -> None:
+    """FastAPI promises its own 422, and knows nothing of the guards in front of the routes."""
+    content = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            operation["responses"].pop("422", None)
+            for status, meaning in _ERRORS.items():
+                operation["responses"][str(status)] = {"description": meaning, "content": content}
+            if path != "/health":
+                operation["security"] = [{}, {"key": []}]
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for name in ("HTTPValidationError", "ValidationError"):
+        document["components"]["schemas"].pop(name, None)

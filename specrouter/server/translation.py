@@ -1,0 +1,127 @@
+"""Turns the body of a completion or a chat into the engine's requests."""
+
+import json
+import secrets
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from specrouter.engine.checks import SAMPLING_FIELDS, Prompt, build_request
+from specrouter.engine.grammars import lark_for_schema
+from specrouter.engine.request import Request
+from specrouter.errors import RequestError
+from specrouter.models.pool import Pool
+from specrouter.server import tools
+from specrouter.server.schemas import (
+    MAX_CHOICES,
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+    Message,
+    joined,
+)
+
+_PASSED_ON = {
+    *SAMPLING_FIELDS,
+    "max_tokens",
+    "speculation",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "chat_template_kwargs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+}
+# Known fields that a route does not honour, each with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "prompt_logprobs": (),
+    "top_logprobs": (0,),
+    "echo": (),
+    "suffix": ("",),
+    "best_of": (1,),
+    "tools": ([],),
+    "functions": ([],),
+    "guided_grammar": (),
+    "structured_outputs": (),
+    "chat_template": (),
+    "continue_final_message": (),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (),
+    "audio": (),
+}
+
+
+def requests_of(body: CompletionBody | ChatBody, pool: Pool, scope: str) -> list[Request]:
+    """One for each choice, prompt by prompt."""
+    for name, value in (body.model_extra or {}).items():
+        if name in _UNSUPPORTED and value is not False and value not in _UNSUPPORTED[name]:
+            raise RequestError(f"{name} is not supported here; leave it out", name)
+    settings = {k: v for k, v in vars(body).items() if k in _PASSED_ON and v is not None}
+    settings["prediction"] = body.prediction and joined(body.prediction.content, "")
+    if answer := _format_rule(body):
+        settings["grammar"] = "response_format", f"answer: {answer}"
+    if isinstance(body, ChatBody):
+        prompts = [_chat(body, pool, answer, settings)]
+    else:
+        prompts = prompts_of(body)
+        settings["logprobs"] = body.logprobs
+        settings["prompt_logprobs"] = body.logprobs if body.echo else None
+    if len(prompts) * body.n > MAX_CHOICES:
+        raise RequestError(f"prompts × n must be at most {MAX_CHOICES}", "n")
+    built = [build_request(pool, prompt, scope=scope, **settings) for prompt in prompts]
+    family = secrets.token_hex(16) if body.n > 1 else None
+    return [replace(r, choice=choice, family=family) for r in built for choice in range(body.n)]
+
+
+def prompts_of(body: CompletionBody) -> list[Prompt]:
+    prompt: Any = body.prompt
+    is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    return [prompt] if is_one else list(prompt)
+
+
+def for_template(message: Message) -> dict[str, Any]:
+    """Templates expect plain text, and a call's arguments as an object."""
+    role = "system" if message.role == "developer" else message.role
+    plain = {**(message.model_extra or {}), "role": role, "content": joined(message.content, "\n")}
+    for call in (call.model_dump() for call in message.tool_calls):
+        with suppress(TypeError, ValueError, RecursionError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        plain.setdefault("tool_calls", []).append(call)
+    return plain
+
+
+def _chat(body: ChatBody, pool: Pool, answer: str | None, settings: dict[str, Any]) -> Prompt:
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    settings["logprobs"] = body.top_logprobs if body.logprobs else None
+    if body.max_completion_tokens is not None:
+        settings["max_tokens"] = body.max_completion_tokens
+    messages, dialect = list(map(for_template, body.messages)), tools.dialect_of(pool.tokenizer)
+    offered = [
+        tool.model_dump(exclude_none=True) for tool in body.tools if body.tool_choice != "none"
+    ]
+    callable_ = tools.callable_tools(body)
+    if callable_ and (answer or body.tool_choice != "auto"):
+        either = f" | {answer}" if body.tool_choice == "auto" else ""
+        calls = tools.calls_in_lark(dialect, callable_, tools.allows_several(body), pool.tokenizer)
+        settings["grammar"] = "tools", f"answer: calls{either}\n{calls}"
+    if dialect is tools.SMOLLM2:
+        return tools.written_out(messages, offered)
+    settings["tools"] = offered
+    return messages
+
+
+def _format_rule(body: GenerationBody) -> str | None:
+    wish = body.response_format
+    if wish is None or wish.type == "text":
+        return None
+    if wish.type == "json_object":
+        return lark_for_schema({"type": "object"}, "response_format")
+    if wish.json_schema is None:
+        raise RequestError("response_format needs json_schema.schema", "response_format")
+    return lark_for_schema(wish.json_schema.schema_, "response_format")

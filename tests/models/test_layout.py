@@ -1,0 +1,96 @@
+"""Placement on machines that are only described, of checkpoints that have shapes but no weights."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from specrouter import SetupError
+from specrouter.models.checkpoint import Checkpoint, Tensor
+from specrouter.models.layout import Layout
+from specrouter.models.pool_file import ModelSpec, PoolSpec
+
+GB = 10**9
+SHAPES = {"1b": (2048, 8192, 16, 32), "8b": (4096, 14336, 32, 32), "70b": (8192, 28672, 80, 64)}
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    found = {}
+    for name, (width, inner, layers, heads) in SHAPES.items():
+        folder = tmp_path_factory.mktemp(name)
+        config = AutoConfig.for_model(
+            "llama",
+            vocab_size=128256,
+            hidden_size=width,
+            intermediate_size=inner,
+            num_hidden_layers=layers,
+            num_attention_heads=heads,
+            num_key_value_heads=8,
+            max_position_embeddings=131072,
+            tie_word_embeddings=name == "1b",
+        )
+        config.save_pretrained(folder)
+        with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
+            weights = AutoModelForCausalLM.from_config(config).named_parameters()
+            tensors = {key: Tensor(folder, "BF16", list(weight.shape)) for key, weight in weights}
+            patch.setattr(Checkpoint, "_list_tensors", lambda _, tensors=tensors: tensors)
+            found[name] = Checkpoint(str(folder))
+    return found
+
+
+def lay_out(checkpoints, gpus, *models, backend="auto"):
+    *drafters, target = (ModelSpec(m, m) if isinstance(m, str) else m for m in models)
+    free = {"cpu": 64 * GB} | {f"cuda:{i}": size * GB for i, size in enumerate(gpus)}
+    return Layout(PoolSpec("pool", target, tuple(drafters)), checkpoints, free, backend)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "models", "expected"),
+    [
+        ([], ["1b", "8b"], ["native cpu", "native cpu"]),
+        ([25], ["1b", "8b"], ["torch cuda:0", "torch cuda:0"]),
+        ([20], ["1b", "8b"], ["native cpu", "torch cuda:0"]),
+        ([8], ["1b", "8b"], ["torch cuda:0", "native cpu"]),
+        ([8, 20], ["1b", "8b"], ["torch cuda:0", "torch cuda:1"]),
+        ([12, 12], ["8b"], ["torch cuda:0,cuda:1"]),
+        (
+            [80, 80, 80],
+            ["1b", "8b", "70b"],
+            ["torch cuda:0", "torch cuda:1", "torch cuda:0,cuda:1,cuda:2"],
+        ),
+        ([80], [ModelSpec("1b", "1b", device="cpu"), "8b"], ["native cpu", "torch cuda:0"]),
+    ],
+)
+def test_auto_uses_the_fewest_gpus_that_hold_each_model(checkpoints, gpus, models, expected):
+    placements = lay_out(checkpoints, gpus, *models).placements
+    assert [f"{p.spec.backend} {p.device}" for p in placements] == expected
+
+
+def test_the_native_back_end_keeps_a_pool_on_the_cpu(checkpoints):
+    assert lay_out(checkpoints, [80], "8b", backend="native").placements[0].device == "cpu"
+
+
+def test_a_drafter_is_quantised_only_where_that_makes_it_faster(checkpoints):
+    drafter = ModelSpec("1b", "1b", "auto")
+    chosen = [lay_out(checkpoints, gpus, drafter, "8b").placements[0] for gpus in ([], [80])]
+    assert [placement.spec.quantization for placement in chosen] == ["int6", "none"]
+
+
+def test_kv_takes_what_the_fullest_gpu_has_left(checkpoints):
+    pages = lay_out(checkpoints, [25], "1b", "8b").count_pages(131072, None, False)
+    weights, per_page = 2 * (8.03 + 1.236) * GB, 16 * 2 * 2 * 8 * (32 * 128 + 16 * 64)
+    assert pages == pytest.approx(0.9 * (25 * GB - 2**31 - weights) / per_page, rel=0.01)
+
+
+def test_a_pool_that_does_not_fit_names_the_device(checkpoints):
+    with pytest.raises(SetupError, match=r"on cuda:0 the pool needs 18\.2 GB .* 12\.0 GB is free"):
+        lay_out(checkpoints, [12], ModelSpec("8b", "8b", device="cuda")).count_pages(
+            4096, None, False
+        )
+    with pytest.raises(SetupError, match=r"on cuda:0 .* its KV cache 21\.5 GB"):
+        lay_out(checkpoints, [25], "1b", "8b").count_pages(131072, None, True)
+
+
+def test_a_missing_device_is_named_with_those_there_are(checkpoints):
+    with pytest.raises(SetupError, match="no device 'cuda:1' here; use cpu, cuda:0 or auto"):
+        lay_out(checkpoints, [80], ModelSpec("8b", "8b", device="cuda:0,cuda:1"))
