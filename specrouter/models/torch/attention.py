@@ -26,8 +26,8 @@ class Terms(NamedTuple):
     sinks: torch.Tensor | None  # For each head, a score that takes weight and adds no value.
 
 
-# Queries [head][row][dim], and keys and values [head][slot][dim], give [row][head][dim].
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Batch, Terms], torch.Tensor]
+# Queries [head][row][dim], and a layer of the KV store give [row][head][dim].
+Attend = Callable[[torch.Tensor, torch.Tensor, Batch, Terms], torch.Tensor]
 
 
 class Paging(NamedTuple):
@@ -54,24 +54,22 @@ def paged_attention(
 ) -> tuple[torch.Tensor, None]:
     batch, store, windows, attend = paging()
     batch, layer = batch.on(query.device), module.layer_idx
-    keys, values = store.write(layer, batch, key[0], value[0])
+    stored = store.write(layer, batch, key[0], value[0])
     terms = Terms(scaling or query.shape[-1] ** -0.5, windows[layer], softcap or 0.0, s_aux)
-    return attend(query[0], keys, values, batch, terms)[None], None
+    return attend(query[0], stored, batch, terms)[None], None
 
 
 def attend_in_turn(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, terms: Terms
+    queries: torch.Tensor, stored: torch.Tensor, batch: Batch, terms: Terms
 ) -> torch.Tensor:
     """Plain torch, a span at a time."""
     if terms.window not in batch.views:
         batch.views[terms.window] = _sights(batch, terms.window)
     mixed = []
     for rows, slots, visible in cast(list[_Sight], batch.views[terms.window]):
-        seen = [
-            part[:, slots] if isinstance(slots, slice) else part.index_select(1, slots)
-            for part in (keys, values)
-        ]
-        mixed.append(_attend(queries[:, rows], seen[0], seen[1], visible, terms))
+        seen = stored[:, slots] if isinstance(slots, slice) else stored.index_select(1, slots)
+        keys, values = seen.tensor_split([queries.shape[-1]], dim=-1)
+        mixed.append(_attend(queries[:, rows], keys, values, visible, terms))
     return torch.cat(mixed)
 
 

@@ -12,8 +12,9 @@ from specrouter.models.torch.batch import Batch
 
 
 def attend_in_tiles(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, terms: Terms
+    queries: torch.Tensor, stored: torch.Tensor, batch: Batch, terms: Terms
 ) -> torch.Tensor:
+    keys, values = stored.tensor_split([queries.shape[-1]], dim=-1)
     out = queries.new_zeros((queries.shape[1], len(queries), values.shape[-1]))
     with torch.cuda.device(queries.device if queries.is_cuda else -1):
         paged[batch.shape.rows, len(keys)](**arguments(queries, keys, values, out, batch, terms))

@@ -15,8 +15,8 @@ class KvStore:
 
     def write(
         self, layer: int, batch: Batch, keys: torch.Tensor, values: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Stores [head][row][dim], and returns the layer's keys and values."""
+    ) -> torch.Tensor:
+        """Stores [head][row][dim], and returns the whole layer."""
         both = torch.cat([keys, values], dim=-1)
         if layer not in self.layers:
             self.layers[layer] = both.new_empty((len(both), self.spare + 1, both.shape[-1]))
@@ -24,4 +24,4 @@ class KvStore:
         stored[:, batch.slots] = both
         if batch.shape.copies:
             stored[:, batch.copies] = stored[:, batch.copied]
-        return stored[..., : keys.shape[-1]], stored[..., keys.shape[-1] :]
+        return stored
