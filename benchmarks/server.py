@@ -25,9 +25,8 @@ def served(*arguments: str) -> Iterator[tuple[str, psutil.Process]]:
             assert server.stderr
             found = (re.search(r"Serving .* at (\S+)/v1", line) for line in server.stderr)
             url = next(filter(None, found))[1]
-            threading.Thread(
-                target=sys.stderr.writelines, args=(server.stderr,), daemon=True
-            ).start()
+            news = (line for line in server.stderr if not line.startswith("request "))
+            threading.Thread(target=lambda: list(map(print, news)), daemon=True).start()
             yield url, psutil.Process(server.pid)
         finally:
             server.terminate()

@@ -1,14 +1,15 @@
 """The `specrouter` command."""
 
-import logging
 import sys
 
 import typer
 
+from specrouter.cli.bench import bench
 from specrouter.cli.generate import generate
 from specrouter.cli.profile import profile
 from specrouter.cli.serve import serve
 from specrouter.errors import SpecRouterError
+from specrouter.monitoring.logs import configure_logs
 
 app = typer.Typer(
     help="Faster answers from a large language model, without changing one token.",
@@ -16,14 +17,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, profile):
+for command in (serve, generate, profile, bench):
     app.command()(command)
 
 
 def main() -> None:
-    log = logging.getLogger("specrouter")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
+    configure_logs()
     try:
         sys.exit(app(standalone_mode=False))
     except SpecRouterError as error:

@@ -26,9 +26,16 @@ Backend = Annotated[str, option("--backend", "auto, native or torch.")]
 InstructionSet = Annotated[
     str | None, option("--instruction-set", "The native kernels to use. By default, the fastest.")
 ]
+KvMemory = Annotated[str | None, option("--kv-memory", "Memory for all KV caches, such as 4GiB.")]
+Prompts = Annotated[
+    Path | None,
+    option(
+        "--prompts", "Text, JSON Lines, ShareGPT or OpenAI messages. By default, built-in ones."
+    ),
+]
 StateDir = Annotated[
     Path | None,
-    option("--state-dir", "Where profiles are kept. By default ~/.local/state/specrouter."),
+    option("--state-dir", "For profiles and admin settings. By default ~/.local/state/specrouter."),
 ]
 
 

@@ -1,7 +1,8 @@
 """`specrouter generate`"""
 
-import re
 import time
+from collections import Counter
+from itertools import cycle
 from typing import Annotated
 
 import typer
@@ -9,10 +10,12 @@ from rich.console import Console
 
 from specrouter.cli import flags
 from specrouter.cli.flags import option
+from specrouter.cli.terminal import printable
 from specrouter.engine.checks import Prompt
 from specrouter.engine.router import SpecRouter
+from specrouter.names import LOOKUPS
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not drive the terminal.
+_COLOURS = ("yellow", "red", "green", "cyan", "magenta", "blue")
 
 
 def generate(
@@ -25,6 +28,9 @@ def generate(
     ] = None,
     temperature: Annotated[float, option("--temperature", "0 is greedy.", min=0)] = 0.0,
     seed: Annotated[int | None, option("--seed", "Makes a sampled answer repeatable.")] = None,
+    colour: Annotated[
+        bool, option("--colour", "Colour each token by the level that proposed it.")
+    ] = False,
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
@@ -42,21 +48,28 @@ def generate(
     ) as router:
         chat = router.pool.tokenizer.can_chat
         asked: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
-        times, tokens = [], 0
+        levels = [*LOOKUPS, *router.pool.models][:-1]
+        colours = dict(zip(levels, cycle(_COLOURS))) if colour else {}
+        times, tokens = [], Counter[str]()
         for output in router.stream(
             asked, max_tokens=max_tokens, temperature=temperature, seed=seed
         ):
             times.append(time.perf_counter())
-            tokens += len(output.token_ids)
-            print(_CONTROL.sub("\ufffd", output.text.replace("\r", "")), end="", flush=True)
+            for proposer, text in output.proposers:
+                tokens[proposer] += 1
+                typer.secho(
+                    printable(text), nl=False, fg=colours.get(proposer), color=colour or None
+                )
     print()
     console = Console(style="dim", markup=False, highlight=False, soft_wrap=True)
     assert output.metrics
     for chain, steps in output.metrics.chains.most_common():
         console.print(f"Chain {' → '.join(chain)}: {steps} steps")
     speed = (
-        f", {(tokens - 1) / (times[-1] - times[0]):.1f} tokens/s after the first"
+        f", {(tokens.total() - 1) / (times[-1] - times[0]):.1f} tokens/s after the first"
         if times[1:]
         else ""
     )
-    console.print(f"{tokens} tokens{speed}")
+    console.print(f"{tokens.total()} tokens{speed}")
+    for proposer, count in tokens.most_common() if colour else ():
+        typer.secho(f"{proposer} proposed {count}", fg=colours.get(proposer), color=True)

@@ -32,12 +32,7 @@ def profile(
     pool: flags.Pool = None,
     target: flags.Target = None,
     draft: flags.Drafts = None,
-    prompts: Annotated[
-        Path | None,
-        option(
-            "--prompts", "Text, JSON Lines, ShareGPT or OpenAI messages. By default, built-in ones."
-        ),
-    ] = None,
+    prompts: flags.Prompts = None,
     out: Annotated[Path | None, option("--out", "By default, where `serve` will find it.")] = None,
     max_prompts: Annotated[int, option("--max-prompts", "A longer file is sampled.", min=1)] = 16,
     max_tokens: Annotated[int, option("--max-tokens", "For each answer.", min=1)] = 48,
@@ -57,7 +52,7 @@ def profile(
     samples = read_prompts(prompts or BUILT_IN)
     if len(samples) > max_prompts:
         samples = random.Random(0).sample(samples, max_prompts)
-    path = out or options.stored_profile(spec.name)
+    path = out or options.stored("profiles", spec.name)
     check_writable(path)
     temperatures = temperature or [0.0, 0.8]
 

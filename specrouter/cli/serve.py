@@ -3,6 +3,8 @@
 import logging
 import os
 import socket
+from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +12,10 @@ from specrouter.cli import flags
 from specrouter.cli.flags import option
 from specrouter.engine.options import Options
 from specrouter.engine.router import SpecRouter
-from specrouter.errors import SetupError
+from specrouter.errors import EngineError, SetupError
 from specrouter.files import read_text
+from specrouter.models.pool_file import choose_pool
+from specrouter.monitoring.logs import configure_logs
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +39,7 @@ def serve(
     max_model_len: Annotated[
         int | None, option("--max-model-len", "The most tokens in a prompt and its answer.")
     ] = None,
-    kv_memory: Annotated[
-        str | None, option("--kv-memory", "Memory for all KV caches, such as 4GiB.")
-    ] = None,
+    kv_memory: flags.KvMemory = None,
     max_running: Annotated[
         int, option("--max-running", "The most requests that run at once.")
     ] = Options.max_running,
@@ -67,43 +69,68 @@ def serve(
     ] = Options.length_policy,
     state_dir: flags.StateDir = None,
     profile: Annotated[Path | None, option("--profile", "A profile to start from.")] = None,
+    replicas: Annotated[
+        int | None, option("--replicas", "Run this many whole pools on Ray Serve.", min=1)
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        option("--ray-address", "A Ray cluster for the replicas. By default, a new one."),
+    ] = None,
+    log_format: Annotated[str, option("--log-format", "text or json.")] = "text",
+    log_steps: Annotated[bool, option("--log-steps", "Log a line for every step.")] = False,
 ) -> None:
     """Serve a pool behind an OpenAI-compatible API."""
     from specrouter.server.access import Access
     from specrouter.server.app import create_app
     from specrouter.server.running import Server
 
-    # The port is taken first, so that a clash shows before minutes of downloading.
-    with _listen(host, port) as listener:
+    configure_logs(log_format, log_steps)
+    spec, names = choose_pool(pool, target, draft or ()), served_model_name or ()
+    options = Options(
+        threads=threads,
+        backend=backend,
+        instruction_set=instruction_set,
+        max_model_len=max_model_len,
+        kv_memory=flags.parse_size(kv_memory) if kv_memory else None,
+        max_running=max_running,
+        max_queue=max_queue,
+        step_timeout=step_timeout,
+        chat_template=read_text(chat_template) if chat_template else None,
+        prefix_cache=prefix_cache,
+        length_policy=length_policy,
+        state_dir=state_dir,
+        profile=profile,
+    )
+    state_file = options.stored("admin", spec.name)
+    with ExitStack() as stack:
+        # The port is taken first, so that a clash shows before minutes of downloading.
+        listener = stack.enter_context(_listen(host, port))
         address, port = listener.getsockname()[:2]
         access = Access(address, tuple(api_key or ()), admin_key, tuple(allow_origin or ()))
-        with SpecRouter(
-            pool,
-            target=target,
-            drafts=draft or (),
-            threads=threads,
-            backend=backend,
-            instruction_set=instruction_set,
-            max_model_len=max_model_len,
-            kv_memory=flags.parse_size(kv_memory) if kv_memory else None,
-            max_running=max_running,
-            max_queue=max_queue,
-            step_timeout=step_timeout,
-            chat_template=chat_template and read_text(chat_template),
-            prefix_cache=prefix_cache,
-            length_policy=length_policy,
-            state_dir=state_dir,
-            profile=profile,
-        ) as router:
-            app = create_app(router, served_model_name or (), access, request_timeout)
-            url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-            log.info("Serving %s at %s", router.pool.spec.target.model, url)
-            server, failure = Server(app, drain_timeout, router.engine.stop), router.engine.failure
-            failure.add_done_callback(server.leave)
-            server.serve_on(listener)
-            if failure.done():
-                log.error("Error: %s", failure.result())
-                os._exit(1)  # An orderly exit could wait for ever on a hung thread or device.
+        failure = Future[EngineError]()
+        if (replicas or 1) > 1 or ray_address:
+            from specrouter.server.replicas.cluster import deployed
+            from specrouter.server.replicas.front import create_front
+            from specrouter.server.replicas.replica import Recipe
+
+            recipe = Recipe(spec, options, names, request_timeout, (log_format, log_steps))
+            handles = stack.enter_context(deployed(recipe, replicas or 1, ray_address))
+            app, fleet = create_front(handles, access, state_file)
+            stop = fleet.stop
+        else:
+            router = stack.enter_context(SpecRouter(spec, **vars(options)))
+            app = create_app(router, names, access, request_timeout, state_file)
+            stop, failure = router.engine.stop, router.engine.failure
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        log.info(
+            "Serving %s at %s/v1, with a live page at %s/dashboard", spec.target.model, url, url
+        )
+        server = Server(app, drain_timeout, stop)
+        failure.add_done_callback(server.leave)
+        server.serve_on(listener)
+        if failure.done():
+            log.error("Error: %s", failure.result())
+            os._exit(1)  # An orderly exit could wait for ever on a hung thread or device.
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -38,7 +38,7 @@ def starting_profile(pool: Pool, options: Options) -> Profile:
         raise SetupError(
             f"there is no profile at {options.profile}; `specrouter profile` writes one"
         )
-    own = Path(options.profile or options.stored_profile(pool.spec.name))
+    own = Path(options.profile or options.stored("profiles", pool.spec.name))
     profile = Profile({})
     for path in (own, shipped("profiles") / f"{pool.spec.name}.json"):
         if not path.is_file():

@@ -12,6 +12,7 @@ from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
 from specrouter.names import LOOKUPS
 from specrouter.routing.cost import MAX_LENGTH
+from specrouter.speculation.noise import key_of, uniform
 from specrouter.speculation.sampling import Sampling
 
 # Text to continue, token ids to continue, or chat messages to answer.
@@ -56,6 +57,7 @@ def build_request(
     include_stop_str_in_output: bool = False,
     skip_special_tokens: bool = True,
     scope: str = "",
+    user: str | None = None,
     **sampling: Any,
 ) -> Request:
     """With no `max_tokens`, the answer may fill the context.
@@ -121,6 +123,7 @@ def build_request(
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         scope=scope,
+        ticket=uniform(key_of("user", ascii(user))) if user else secrets.randbits(53) / 2**53,
     )
 
 

@@ -1,5 +1,6 @@
 """One request, from its admission to its last token."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
@@ -15,6 +16,7 @@ from specrouter.models.executor import Array
 from specrouter.names import NGRAM, PREDICTION
 from specrouter.routing.agreement import band
 from specrouter.routing.history import History
+from specrouter.routing.planner import Plan
 from specrouter.routing.profile import Profile
 from specrouter.speculation.chooser import Chooser
 from specrouter.speculation.driver import Fetch, Work
@@ -51,11 +53,19 @@ class Generation:
         self.offers: dict[str, list[Proposal]] = {}  # The lookups' proposals for the next step.
         self.history = History()
         self.failed_drafters: set[str] = set()
-        self.finished = False
+        self.outcome: str | None = None  # "stop", "length", "error" or "cancelled"
+        self.arrived = time.monotonic()
+        self.prefilled = 0  # Rows of the prompt that the target computed: the rest were cached.
+        self.unreported_ms = 0.0  # Its share of the passes since its last step.
+        self.plan = Plan(())  # For the step under way.
         self._listener = listener
         self._text = text
         self._metrics = Metrics()
         self._scored: list[Logprob] | None = None if request.prompt_logprobs is None else []
+
+    @property
+    def finished(self) -> bool:
+        return self.outcome is not None
 
     @property
     def produced(self) -> int:
@@ -107,40 +117,50 @@ class Generation:
         self._count_prediction(verdicts, step)
         self.offers = {}
 
-    def commit(self, step: Step) -> None:
-        """Makes the step's tokens final, and sends those that come before any stop."""
+    def commit(self, step: Step) -> int:
+        """Makes the step's tokens final, sends those before any stop, and counts them."""
         request, before = self.request, self.produced
         self.sequence.commit()
         self.chooser.settle(self.sequence.tokens)
-        text, tokens, reason = "", [], None
-        for token in (proposal.token for proposal in step.chosen):
-            tokens.append(token)
-            if token not in request.end_tokens:
-                text += self._text.push(token, before + len(tokens) >= request.sampling.min_tokens)
-            if token in request.end_tokens or self._text.stopped:
+        parts, tokens, reason = [], [], None
+        for proposal in step.chosen:
+            tokens.append(proposal.token)
+            ends, may_stop = (
+                tokens[-1] in request.end_tokens,
+                before + len(tokens) >= request.sampling.min_tokens,
+            )
+            parts.append((proposal.proposer, "" if ends else self._text.push(tokens[-1], may_stop)))
+            if ends or self._text.stopped:
                 reason = "stop"
                 break
         if before:
             self._metrics.chains[step.chain] += 1
         if step.drafted:
             self._metrics.drafted += step.drafted
+            self._metrics.rejections += step.rejected
             self._metrics.accepted[min(step.accepted, len(tokens))] += 1
         logprobs = [p.logprob for p in step.chosen[: len(tokens)] if p.logprob]
+        output = Output(
+            "".join(text for _, text in parts), tokens, logprobs=logprobs, proposers=parts
+        )
         if reason or not self.remaining:
-            self.finish(Output(text, tokens, reason or "length", logprobs=logprobs))
+            self.finish(replace(output, finish_reason=reason or "length"))
         else:
-            self._send(Output(text, tokens, logprobs=logprobs))
+            self._send(output)
+        return len(tokens)
 
     def finish(self, last: Output) -> None:
-        self.abandon()
-        self._send(replace(last, text=last.text + self._text.flush(), metrics=self._metrics))
+        self.end(last.finish_reason or "")
+        held = self._text.flush()
+        parts = [*last.proposers[:-1], *((name, text + held) for name, text in last.proposers[-1:])]
+        self._send(replace(last, text=last.text + held, metrics=self._metrics, proposers=parts))
 
     def fail(self, error: EngineError) -> None:
-        self.abandon()
+        self.end("error")
         self._listener(error)
 
-    def abandon(self) -> None:
-        self.finished = True
+    def end(self, outcome: str) -> None:
+        self.outcome = outcome
         self.sequence.release()
 
     def _send(self, output: Output) -> None:

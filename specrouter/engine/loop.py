@@ -139,17 +139,17 @@ class Engine:
         self._round = None
 
     def _serve(self) -> None:
-        scheduler, prober, idle = self._scheduler, self._scheduler.prober, False
+        scheduler, idle = self._scheduler, False
         while not self._stopped:
             if scheduler.queue:
                 self._watched(scheduler.run_round)
                 idle = False
                 self._read_inbox(0)
-            elif not prober.is_due(idle=True):
+            elif not (due := [chore for chore in scheduler.chores if chore.is_due(idle=True)]):
                 self._read_inbox(None)
             elif not self._read_inbox(0 if idle else _IDLE_AFTER_S):
                 idle = True
-                self._watched(partial(prober.advance, idle))
+                self._watched(partial(due[0].advance, idle))
 
     def _read_inbox(self, wait_s: float | None) -> bool:
         """Handles every message, and says whether there was one."""

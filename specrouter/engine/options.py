@@ -46,8 +46,7 @@ class Options:
         if (self.threads or 1) > 1024:
             raise SetupError(f"threads is {self.threads}; it must be at most 1024")
 
-    def stored_profile(self, pool: str) -> Path:
-        """Where `specrouter profile` writes, and a start looks first."""
+    def stored(self, kind: str, pool: str) -> Path:
+        """Where a pool's "profiles" and its "admin" settings are kept."""
         home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-        state = Path(self.state_dir or home / "specrouter")
-        return state / "profiles" / f"{pool.replace('/', '-')}.json"
+        return Path(self.state_dir or home / "specrouter") / kind / f"{pool.replace('/', '-')}.json"

@@ -41,8 +41,10 @@ class Queue:
             self.preemptions += 1
         return False
 
-    def sweep(self) -> None:
-        """Forgets finished requests."""
-        self.running = [generation for generation in self.running if not generation.finished]
-        if any(generation.finished for generation in self.waiting):
+    def sweep(self) -> list[Generation]:
+        """Forgets the requests that have ended, and returns them."""
+        ended = [generation for generation in (*self.running, *self.waiting) if generation.finished]
+        if ended:
+            self.running = [generation for generation in self.running if not generation.finished]
             self.waiting = deque(g for g in self.waiting if not g.finished)
+        return ended

@@ -3,6 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
+from specrouter.engine.request import Speculation
 from specrouter.engine.scheduler import Scheduler
 from specrouter.routing.cost import Costs
 from specrouter.routing.latency import ROWS
@@ -11,7 +12,9 @@ from specrouter.routing.planner import Plan
 
 def chain_report(scheduler: Scheduler) -> dict[str, Any]:
     """Predictions are for the temperature and the load of the latest step."""
-    profile, activity, pin = scheduler.profile, scheduler.activity, scheduler.pin
+    profile, activity, pin = scheduler.profile, scheduler.activity, scheduler.policy.pin
+    if scheduler.policy.is_off:
+        pin = Speculation((profile.target,))
     band, load = activity.band, activity.load
     ranked = scheduler.planner.rank(band, load)
     alone = next(plan for plan in ranked if len(plan.chain) == 1)
@@ -29,7 +32,7 @@ def chain_report(scheduler: Scheduler) -> dict[str, Any]:
     chain = pin.chain or activity.planned_chain() or ranked[0].chain
     active = scheduler.planner.predict(chain, pin.lengths, Costs(profile, band, load))
     if pin.chain:
-        reason = "pinned by the operator"
+        reason = "turned off by the operator" if pin.is_off else "pinned by the operator"
     elif chain == ranked[0].chain:
         reason = "it has the lowest predicted time per token"
     else:
@@ -41,7 +44,7 @@ def chain_report(scheduler: Scheduler) -> dict[str, Any]:
             "reason": reason,
         },
         "candidates": [describe(plan) for plan in ranked],
-        "speculation": "auto" if not pin.chain else "off" if len(pin.chain) == 1 else "pinned",
+        "speculation": "auto" if not pin.chain else "off" if pin.is_off else "pinned",
         "conditions": {
             "temperature": band,
             "requests": load.requests,

@@ -18,6 +18,16 @@ class Speculation:
     chain: Chain | None = None
     lengths: tuple[int, ...] | None = None
 
+    @property
+    def is_off(self) -> bool:
+        return self.chain is not None and len(self.chain) == 1
+
+    def spelt(self) -> Any:
+        """As the API writes it."""
+        if self.chain is None or self.is_off:
+            return "off" if self.is_off else "auto"
+        return {"chain": list(self.chain), "lengths": self.lengths and list(self.lengths)}
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
@@ -38,6 +48,9 @@ class Request:
     choice: int = 0  # Which of a prompt's `n` choices this is. Each has its own noise.
     scope: str = ""  # Cached prefixes are shared only within a scope.
     family: str | None = None  # Choices that share their prompt's KV even with no prefix cache.
+    ticket: float = 0.0  # In [0, 1). The request speculates if this is below the rollout's share.
+    name: str = ""  # For logs.
+    background: bool = False  # It runs only while nothing else does, and is not counted as traffic.
 
 
 @dataclass
@@ -49,6 +62,7 @@ class Metrics:
     chains: Counter[Chain] = field(default_factory=Counter)  # Steps, by chain.
     prediction_accepted: int = 0
     prediction_rejected: int = 0
+    rejections: int = 0  # Steps in which the target rejected a token that it verified.
 
     def __add__(self, other: "Metrics") -> "Metrics":
         return Metrics(
@@ -82,6 +96,8 @@ class Output:
     logprobs: list[Logprob] = field(default_factory=list)  # One for each token, if asked for.
     # In the first piece, if asked for: one for each token of the prompt but its first.
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+    # For each token: the level that proposed it, and the part of `text` that it released.
+    proposers: list[tuple[str, str]] = field(default_factory=list)
 
     @staticmethod
     def join(outputs: Iterable["Output"]) -> "Output":
@@ -89,7 +105,14 @@ class Output:
         tokens = [token for piece in pieces for token in piece.token_ids]
         text = "".join(piece.text for piece in pieces)
         logprobs = [logprob for piece in pieces for logprob in piece.logprobs]
+        proposers = [part for piece in pieces for part in piece.proposers]
         first, last = pieces[0], pieces[-1]
         return Output(
-            text, tokens, last.finish_reason, last.metrics, logprobs, first.prompt_logprobs
+            text,
+            tokens,
+            last.finish_reason,
+            last.metrics,
+            logprobs,
+            first.prompt_logprobs,
+            proposers,
         )

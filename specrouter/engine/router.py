@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
@@ -39,7 +40,7 @@ class SpecRouter:
 
     def __init__(
         self,
-        pool: str | Path | None = None,
+        pool: str | Path | PoolSpec | None = None,
         *,
         target: str | Path | None = None,
         drafts: Sequence[str | Path] = (),
@@ -47,8 +48,11 @@ class SpecRouter:
     ) -> None:
         self.options = Options(**options)
         drafts = [drafts] if isinstance(drafts, str) else drafts
-        spec = choose_pool(pool, None if target is None else str(target), list(map(str, drafts)))
-        self.pool = load_pool(spec, self.options)
+        if not isinstance(pool, PoolSpec):
+            pool = choose_pool(
+                pool, None if target is None else str(target), list(map(str, drafts))
+            )
+        self.pool = load_pool(pool, self.options)
         profile = starting_profile(self.pool, self.options)
         cache = KvCache(self.pool.kv_owners, self.pool.pages)
         self.engine = Engine(Scheduler(self.pool, cache, profile, self.options))
@@ -65,7 +69,9 @@ class SpecRouter:
     def pin(self, speculation: object) -> None:
         """Pins a chain, turns speculation "off" or returns to "auto", from the next step on."""
         pin = parse_speculation(speculation, self.pool)
-        self.engine.call(lambda scheduler: setattr(scheduler, "pin", pin)).result()
+        self.engine.call(
+            lambda scheduler: setattr(scheduler, "policy", replace(scheduler.policy, pin=pin))
+        ).result()
 
     def chain(self) -> dict[str, Any]:
         """The active chain and the candidates, as `GET /admin/chain` gives them."""

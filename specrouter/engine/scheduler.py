@@ -5,21 +5,22 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 
-from specrouter.engine import pins
 from specrouter.engine.activity import Activity
 from specrouter.engine.budget import Budget
+from specrouter.engine.events import Chore, Observer, Stepped
 from specrouter.engine.generation import Generation, Listener
+from specrouter.engine.meter import Meter
 from specrouter.engine.options import Options
+from specrouter.engine.pins import Policy
 from specrouter.engine.probe import Prober
 from specrouter.engine.queue import Queue
-from specrouter.engine.request import Output, Request, Speculation
+from specrouter.engine.request import Output, Request
 from specrouter.engine.text import TextStream
 from specrouter.errors import EngineError, first_line
 from specrouter.kv.sequence import KvCache, Sequence
-from specrouter.models.executor import Span
 from specrouter.models.pool import Pool
 from specrouter.routing.cost import MAX_LENGTH, Load
-from specrouter.routing.latency import ROWS, Shape
+from specrouter.routing.latency import ROWS
 from specrouter.routing.planner import Plan, Planner, Situation
 from specrouter.routing.profile import Profile
 from specrouter.speculation import driver
@@ -61,15 +62,22 @@ class Scheduler:
         policy = "fixed" if blind else options.length_policy
         self.planner = Planner(profile, policy, options.batch_cap, options.branches)
         self.queue = Queue(pool.target, options.max_running)
-        self.pin = Speculation()
+        self.policy = Policy()
         self.activity = Activity()
-        self.prober = Prober(pool, self.cache, profile, self._timed)
+        self._meter = Meter(profile)
+        self.prober = Prober(pool, self.cache, profile, self._meter.timed)
+        self.chores: list[Chore] = [self.prober]
+        self.observers: list[Observer] = []
         self._strikes = Counter[str]()
         self._rounds = 0
 
     def add(self, request: Request, listener: Listener) -> None:
+        self.cancel(
+            {g.request for g in (*self.queue.running, *self.queue.waiting) if g.request.background}
+        )
         scope = request.scope if self.options.prefix_cache else request.family
-        if request.prompt_logprobs is not None:  # A cached page has no logits.
+        # A cached page has no logits to score, and an audit must not take the answer's own pages.
+        if request.prompt_logprobs is not None or request.background:
             scope = None
         sequence = Sequence(self.cache, request.prompt, scope)
         text = TextStream(self.pool.tokenizer, request)
@@ -78,26 +86,29 @@ class Scheduler:
             self.queue.waiting.append(generation)
         else:
             generation.finish(Output("", [], "length"))
+            self._sweep(generation)
 
     def cancel(self, requests: set[Request]) -> None:
         for generation in (*self.queue.running, *self.queue.waiting):
             if generation.request in requests:
-                generation.abandon()
-        self.queue.sweep()
+                generation.end("cancelled")
+        self._sweep()
 
     def run_round(self) -> None:
         """Advances every running request. The target runs once."""
         began = self.profile.observed_ms
         self._rounds += 1
+        self._meter.reset()
         if not self.queue.admit():
             self.prober.abandon()
             self.queue.admit()
         works, load = self._schedule()
         jobs = [Job(work.run()) for work in works]
-        driver.run(jobs, self.pool.models, self._timed)
+        driver.run(jobs, self.pool.models, self._meter.timed)
         spent = self.profile.observed_ms - began
         for work, job in zip(works, jobs, strict=True):
             generation = work.generation
+            generation.unreported_ms += self._meter.ms[generation.sequence]
             if job.error:
                 self._recover(generation, job.call, job.error)
             elif work.step:
@@ -106,7 +117,7 @@ class Scheduler:
                 generation.sequence.commit()
                 if not (generation.remaining or generation.unscored):
                     generation.finish(Output("", [], "length"))
-        self.queue.sweep()
+        self._sweep()
         self.prober.earn(spent)
         if self.queue and self.prober.is_due(idle=False):
             self.prober.advance(idle=False)
@@ -141,6 +152,7 @@ class Scheduler:
     def _prefill(self, generation: Generation, rows: int) -> _Work | None:
         """The first token comes from the target alone, so it never waits for a drafter."""
         target, sequence = self.pool.target, generation.sequence
+        generation.prefilled += rows
         if rows == sequence.lag(target):
             return _Work(generation, [], self._step(generation, Plan((target,))))
         end = sequence.computed[target] + rows
@@ -178,7 +190,7 @@ class Scheduler:
             for name in drafters
             if self.pool.models[name].context < reach or self._strikes[name] >= _STRIKES
         }
-        wish = pins.effective(self.pin, generation.request.speculation, unusable)
+        wish = self.policy.decide(generation.request, self.pool.target, unusable)
         if wish.chain is None or (len(wish.chain) > 1 and wish.chain[0] in generation.lookups):
             generation.look_up(MAX_LENGTH)
         return Situation(
@@ -193,6 +205,7 @@ class Scheduler:
         )
 
     def _step(self, g: Generation, plan: Plan) -> Step:
+        g.plan = plan
         measure = self.planner.policy == "dsde" or self._rounds % _MEASURE_EVERY == 2
         return Step(g.sequence, g.chooser, g.lookups, plan.chain, plan.lengths, plan.pace, measure)
 
@@ -206,15 +219,31 @@ class Scheduler:
         return self.queue.reserve(work.generation, models, length)
 
     def _commit(self, generation: Generation, step: Step, load: Load, round_ms: float) -> None:
-        planned = pins.effective(self.pin, generation.request.speculation, ()).chain is None
-        if generation.produced:
-            self.activity.record(step, generation.band, load, round_ms, planned)
+        wish, first = (
+            self.policy.decide(generation.request, self.pool.target),
+            not generation.produced,
+        )
         for model in step.chain:
             del self._strikes[model]
         generation.learn(step, self.profile)
-        generation.commit(step)
-        if planned and self.options.probe:
+        tokens = generation.commit(step)
+        if generation.request.background:
+            return
+        if not first:
+            self.activity.record(step, generation.band, load, round_ms, wish.chain is None)
+        if wish.chain is None and self.options.probe:
             self.prober.notice(generation)
+        ms, generation.unreported_ms = generation.unreported_ms, 0
+        event = Stepped(
+            generation, step, tokens, first, not wish.is_off, load, ms, self._meter.speculation_ms
+        )
+        for observer in self.observers:
+            observer.stepped(event)
+
+    def _sweep(self, *others: Generation) -> None:
+        for generation in (*self.queue.sweep(), *others):
+            for observer in () if generation.request.background else self.observers:
+                observer.ended(generation)
 
     def _recover(self, generation: Generation, call: Call | None, error: Exception) -> None:
         """A request goes on without a drafter that failed. Any other failure is its own end."""
@@ -241,9 +270,3 @@ class Scheduler:
                 float(logits.max())
         finally:
             sequence.release()
-
-    def _timed(self, model: str, spans: list[Span], ms: float) -> None:
-        rows = sum(len(span.tokens) for span in spans)
-        context = sum(span.positions[-1] for span in spans)
-        scores = sum(sum(span.positions) for span in spans)
-        self.profile.observe_pass(model, Shape(rows, context, scores), ms)

@@ -10,7 +10,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specrouter.errors import SetupError
+from specrouter.server import dashboard
 from specrouter.server.errors import error_response
+
+OPEN_PATHS = ("/health", *dashboard.FILES)  # The page holds no data, and asks for the key itself.
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Access:
         # A web page can point its own name at this machine, but cannot forge the Host header.
         if local and not _is_loopback(host if host.endswith("]") else host.rsplit(":", 1)[0]):
             return error_response(403, "this server answers only to localhost; see --host")
-        if path == "/health":
+        if path in OPEN_PATHS:
             return None
         keys = (*self.api_keys, self.admin_key) if self.api_keys else ()
         if path.startswith("/admin"):

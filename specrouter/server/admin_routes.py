@@ -1,32 +1,86 @@
-"""The operator's routes."""
+"""The operator's routes, over one engine or over several replicas."""
 
 import asyncio
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import Counter
 
-from specrouter.engine.reports import chain_report, profile_report
-from specrouter.engine.router import SpecRouter
-from specrouter.server.schemas import PinBody
+from specrouter.errors import RequestError
+from specrouter.monitoring import metrics
+from specrouter.monitoring.rollout import compare
+from specrouter.monitoring.slo import ZONES
+from specrouter.server.engines import Engines
+from specrouter.server.schemas import PinBody, RolloutBody, ThresholdsBody
+
+Replica = Annotated[int | None, Query(description="With replicas: which one. By default, any.")]
 
 
-def admin_routes(router: SpecRouter) -> APIRouter:
-    routes = APIRouter(prefix="/admin")
+def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
+    routes = APIRouter()
 
-    @routes.get("/chain")
-    async def chain() -> dict[str, Any]:
+    async def one(report: str, replica: int | None) -> Any:
+        reports = await engines.gather(report)
+        if replica is not None and replica not in reports:
+            raise RequestError(f"the replicas that are up are {sorted(reports)}", "replica")
+        return reports[min(reports) if replica is None else replica]
+
+    async def change(body: RolloutBody | ThresholdsBody) -> None:
+        if not (changes := body.model_dump(exclude_none=True)):
+            raise RequestError(f"give any of {', '.join(type(body).model_fields)}")
+        await engines.change(changes)
+
+    @routes.get("/admin/chain")
+    async def chain(replica: Replica = None) -> dict[str, Any]:
         """The chain that is running, why, and the candidates."""
-        return await asyncio.wrap_future(router.engine.call(chain_report))
+        return dict(await one("chain", replica))
 
-    @routes.put("/chain")
-    def pin(body: PinBody) -> dict[str, Any]:
+    @routes.put("/admin/chain")
+    async def pin(body: PinBody) -> dict[str, Any]:
         """Pins a chain, turns speculation off, or returns to auto."""
-        router.pin(body.speculation)
-        return router.chain()
+        await engines.change({"speculation": body.speculation})
+        return await chain()
 
-    @routes.get("/profile")
-    async def profile() -> dict[str, Any]:
+    @routes.get("/admin/profile")
+    async def profile(replica: Replica = None) -> dict[str, Any]:
         """Each model's latency, and each pair's acceptance and divergence."""
-        return await asyncio.wrap_future(router.engine.call(profile_report))
+        return dict(await one("profile", replica))
+
+    @routes.get("/admin/slo")
+    async def slo() -> dict[str, Any]:
+        """The zone, acceptance by context length, and drift. With replicas, the worst one's."""
+        reports = await engines.gather("slo")
+        worst = max(reports.values(), key=lambda r: (ZONES.index(r["zone"]), len(r["drift"])))
+        return {**worst, "replicas": {str(i): report["zone"] for i, report in reports.items()}}
+
+    @routes.put("/admin/slo")
+    async def set_thresholds(body: ThresholdsBody) -> dict[str, Any]:
+        await change(body)
+        return await slo()
+
+    @routes.get("/admin/rollout")
+    async def rollout() -> dict[str, Any]:
+        """The share of requests that speculate, and the comparison of both arms."""
+        states, traces = zip(*(await engines.gather("rollout")).values(), strict=True)
+        audits = dict(states[0]["audits"])
+        for key in ("checked", "differed", "differences"):
+            audits[key] = sum((state["audits"][key] for state in states[1:]), audits[key])
+        tripped = any(state["guard_tripped"] for state in states)
+        arms = await asyncio.to_thread(compare, [trace for own in traces for trace in own])
+        return {**states[0], "guard_tripped": tripped, "audits": audits, **arms}
+
+    @routes.put("/admin/rollout")
+    async def roll_out(body: RolloutBody) -> dict[str, Any]:
+        await change(body)
+        return await rollout()
+
+    @routes.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        families = metrics.merge(await engines.gather("metrics"), engines.count)
+        return Response(
+            metrics.render([*families, *responses.collect()]),
+            media_type="text/plain; version=0.0.4",
+        )
 
     return routes

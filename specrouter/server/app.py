@@ -1,15 +1,22 @@
 """The application: its routes, behind its guards."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import Counter
 
 from specrouter.engine.router import SpecRouter
+from specrouter.monitoring.metrics import PREFIX
+from specrouter.monitoring.settings import read_settings, write_settings
 from specrouter.server import errors, openapi
 from specrouter.server.access import Access, Gate
 from specrouter.server.admin_routes import admin_routes
+from specrouter.server.dashboard import dashboard_routes
+from specrouter.server.engines import Engines, OneEngine
 from specrouter.server.limits import BodyLimits
 from specrouter.server.openai_routes import openai_routes, tokenizer_routes
 
@@ -21,26 +28,44 @@ def create_app(
     names: Sequence[str] = (),
     access: Access | None = None,
     request_timeout: float = REQUEST_TIMEOUT_S,
+    state_file: Path | None = None,
 ) -> FastAPI:
-    """`names` are those that the model answers to, besides its id and the pool's name."""
+    """`names` are those that the model answers to, besides its id and the pool's name.
+
+    The operator's settings are kept in `state_file`, if there is one.
+    """
+    engines = OneEngine(router, read_settings(state_file), partial(write_settings, state_file))
+    return assemble(engines, client_routes(router, names, request_timeout), access or Access())
+
+
+def client_routes(router: SpecRouter, names: Sequence[str], request_timeout: float) -> APIRouter:
+    routes = APIRouter()
+    routes.include_router(openai_routes(router, names, request_timeout))
+    routes.include_router(tokenizer_routes(router.pool))
+    return routes
+
+
+def assemble(engines: Engines, clients: APIRouter, access: Access) -> FastAPI:
     app = FastAPI(title="SpecRouter", version=version("specrouter"), redoc_url=None)
-    access = access or Access()
+    responses = Counter(PREFIX + "http_responses", "By status.", ["status"], registry=None)
+    for status in (200, 429, 500):  # So that the first of each shows as an increase.
+        responses.labels(status)
     app.add_middleware(BodyLimits)  # The last one added is the outermost.
     app.add_middleware(Gate, access=access)
     if access.origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
         )
+    app.add_middleware(errors.Named, count=lambda status: responses.labels(status).inc())
     errors.install(app)
-    app.include_router(openai_routes(router, names, request_timeout))
-    app.include_router(tokenizer_routes(router.pool))
-    app.include_router(admin_routes(router))
 
     @app.get("/health", responses={503: {"description": "The engine has stopped."}})
     async def health() -> Response:
-        if router.engine.is_running:
+        if engines.can_serve:
             return errors.AsciiJSON({"status": "ok"})
         return errors.error_response(503, "the engine has stopped")
 
+    for routes in (admin_routes(engines, responses), dashboard_routes(), clients):
+        app.include_router(routes)
     openapi.correct(app.openapi())
     return app

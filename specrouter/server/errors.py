@@ -3,7 +3,7 @@
 import json
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -54,16 +54,20 @@ def error_response(
 class Named:
     """Gives every response an `x-request-id`, and a fault of ours the usual error object."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, count: Callable[[int], object]) -> None:
         self._app = app
+        self._count = count  # Told each status of a client's route.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name, started = f"req-{secrets.token_hex(12)}", False
+        scope.setdefault("state", {})["name"] = name
 
         async def named(message: Message) -> None:
             nonlocal started
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["x-request-id"], started = name, True
+                if scope["path"].startswith("/v1/"):
+                    self._count(message["status"])
             await send(message)
 
         try:
@@ -76,8 +80,6 @@ class Named:
 
 
 def install(app: FastAPI) -> None:
-    app.add_middleware(Named)
-
     @app.exception_handler(RequestError)
     async def invalid(_: Request, error: RequestError) -> JSONResponse:
         status = 404 if error.code == "model_not_found" else 400

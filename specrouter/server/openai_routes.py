@@ -35,15 +35,15 @@ def openai_routes(router: SpecRouter, extra_names: Sequence[str], timeout_s: flo
         fields = {"object": "model", "created": started, "owned_by": "specrouter", "root": root}
         return {"id": name, **fields, "max_model_len": pool.context}
 
-    def prepare(body: CompletionBody | ChatBody, scope: str) -> Response:
-        requests = requests_of(body, pool, scope)
+    def prepare(body: CompletionBody | ChatBody, scope: str, name: str) -> Response:
+        requests = requests_of(body, pool, scope, name)
         reply = Reply(body, body.model or names[0], requests, pool)
         return Answer(router.engine, requests, reply, body.stream, timeout_s)
 
     async def answer(body: CompletionBody | ChatBody, request: Request) -> Response:
         check_name(body.model)
         router.engine.check_room()  # So that a refusal costs no tokenising.
-        return await asyncio.to_thread(prepare, body, request.state.cache_scope)
+        return await asyncio.to_thread(prepare, body, request.state.cache_scope, request.state.name)
 
     @routes.post("/completions", responses=openapi.streamable(openapi.Completion))
     async def completions(body: CompletionBody, request: Request) -> Response:

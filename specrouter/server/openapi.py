@@ -75,6 +75,7 @@ class TextChoice(BaseModel):
     logprobs: TextLogprobs | None
     finish_reason: Literal["stop", "length"]
     token_ids: list[int] | None = None
+    proposers: list[dict[str, str]] | None = None
 
 
 class Completion(_Answer):
@@ -120,6 +121,7 @@ class ChatChoice(BaseModel):
     logprobs: ChatLogprobs | None
     finish_reason: Literal["stop", "length", "tool_calls"]
     token_ids: list[int] | None = None
+    proposers: list[dict[str, str]] | None = None
 
 
 class ChatCompletion(_Answer):
@@ -153,10 +155,7 @@ class Detokenized(BaseModel):
 
 def streamable(model: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
     note = "With `stream`: `data:` events that each hold a chunk, and then `data: [DONE]`."
-    return {
-        200: {"model": model, "description": note, "content": {"text/event-stream": {}}},
-        400: {"model": Error},
-    }
+    return {200: {"model": model, "description": note, "content": {"text/event-stream": {}}}}
 
 
 def correct(document: dict[str, Any]) -> None:
@@ -169,6 +168,8 @@ def correct(document: dict[str, Any]) -> None:
                 operation["responses"][str(status)] = {"description": meaning, "content": content}
             if path != "/health":
                 operation["security"] = [{}, {"key": []}]
+    error = Error.model_json_schema(ref_template="#/components/schemas/{model}")
+    document["components"]["schemas"] |= {**error.pop("$defs"), "Error": error}
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for name in ("HTTPValidationError", "ValidationError"):
         document["components"]["schemas"].pop(name, None)

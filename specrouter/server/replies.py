@@ -68,8 +68,11 @@ class Reply:
     def _choice(self, index: int, output: Output) -> dict[str, Any]:
         choice = self._choices[index]
         fields = choice.piece(output) if self._body.stream else choice.whole(output)
-        ids = {"token_ids": output.token_ids} if self._body.return_token_ids else {}
-        return {"index": index, **fields, **ids}
+        if self._body.return_token_ids:
+            fields["token_ids"] = output.token_ids
+        if self._body.return_proposers:
+            fields["proposers"] = [{"model": name, "text": text} for name, text in output.proposers]
+        return {"index": index, **fields}
 
     def _usage(self) -> dict[str, Any]:
         usage: dict[str, Any] = {

@@ -25,6 +25,7 @@ _PASSED_ON = {
     *SAMPLING_FIELDS,
     "max_tokens",
     "speculation",
+    "user",
     "stop",
     "stop_token_ids",
     "ignore_eos",
@@ -56,11 +57,13 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-def requests_of(body: CompletionBody | ChatBody, pool: Pool, scope: str) -> list[Request]:
+def requests_of(
+    body: CompletionBody | ChatBody, pool: Pool, scope: str, name: str
+) -> list[Request]:
     """One for each choice, prompt by prompt."""
-    for name, value in (body.model_extra or {}).items():
-        if name in _UNSUPPORTED and value is not False and value not in _UNSUPPORTED[name]:
-            raise RequestError(f"{name} is not supported here; leave it out", name)
+    for key, value in (body.model_extra or {}).items():
+        if key in _UNSUPPORTED and value is not False and value not in _UNSUPPORTED[key]:
+            raise RequestError(f"{key} is not supported here; leave it out", key)
     settings = {k: v for k, v in vars(body).items() if k in _PASSED_ON and v is not None}
     settings["prediction"] = body.prediction and joined(body.prediction.content, "")
     if answer := _format_rule(body):
@@ -75,7 +78,8 @@ def requests_of(body: CompletionBody | ChatBody, pool: Pool, scope: str) -> list
         raise RequestError(f"prompts × n must be at most {MAX_CHOICES}", "n")
     built = [build_request(pool, prompt, scope=scope, **settings) for prompt in prompts]
     family = secrets.token_hex(16) if body.n > 1 else None
-    return [replace(r, choice=choice, family=family) for r in built for choice in range(body.n)]
+    common: dict[str, Any] = {"family": family, "name": name, "ticket": built[0].ticket}
+    return [replace(r, choice=choice, **common) for r in built for choice in range(body.n)]
 
 
 def prompts_of(body: CompletionBody) -> list[Prompt]:

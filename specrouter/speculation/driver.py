@@ -58,8 +58,8 @@ class Job:
         self.work.close()
 
 
-# Told of each pass: the model, its spans, and milliseconds, the sampling that followed included.
-Timed = Callable[[str, list[Span], float], None]
+# Told of each pass: each call with its spans, and milliseconds, the sampling after it included.
+Timed = Callable[[list[tuple[Call, list[Span]]], float], None]
 
 
 def run(jobs: Iterable[Job], models: Mapping[str, Model], timed: Timed) -> None:
@@ -77,8 +77,8 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
     """One pass. A failure falls on the jobs that cause it, and on no other."""
     began = time.perf_counter()
     try:
-        spans = [span for _, call in batch for span in call.spans()]
-        logits = model.forward(spans)
+        calls = [(call, call.spans()) for _, call in batch]
+        logits = model.forward([span for _, spans in calls for span in spans])
     except Exception as error:
         if len(batch) == 1:
             batch[0][0].fail(error)
@@ -98,7 +98,7 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
         for job, call in batch:
             job.call = call
             job.fail(error)
-    timed(batch[0][1].model, spans, 1000 * (time.perf_counter() - began))
+    timed(calls, 1000 * (time.perf_counter() - began))
 
 
 def _fetch(jobs: list[Job], logits: Array) -> None:

@@ -17,3 +17,4 @@ class Proposal(NamedTuple):
     runners_up: tuple[tuple[int, float], ...] = ()  # Other likely tokens, with their confidences.
     divergence: Divergence | None = None  # From the level below, where that was measured.
     logprob: Logprob | None = None  # From the target, where the request asks for it.
+    proposer: str = ""  # The lowest level that proposed it.

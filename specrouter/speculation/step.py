@@ -40,6 +40,7 @@ class Step:
     chosen: list[Proposal] = field(default_factory=list)  # The target's tokens.
     drafted: int = 0  # Tokens that the target verified,
     accepted: int = 0  # and how many of them it accepted.
+    rejected: bool = False  # Whether it disagreed with one that it reached.
     verdicts: list[Verdict] = field(default_factory=list)
 
     def run(self) -> Work[None]:
@@ -59,11 +60,11 @@ class Step:
         """Appends up to `most` tokens, as the drafter at `level` would choose them."""
         sequence, sampler, own = self.sequence, self.chooser.sampler, list[Proposal]()
         if lookup := self.lookups.get(self.chain[level]):
-            return self._append(lookup.propose(sequence.tokens, sequence.committed, most))
+            return self._append(lookup.propose(sequence.tokens, sequence.committed, most), level)
         while len(own) < most:
             left = most - len(own)
             if sampler.constraint and (forced := sampler.constraint.forced(sequence.tokens, left)):
-                own += self._append(forced)
+                own += self._append(forced, level)
                 continue
             # A verification adds a token of its own, so the level below proposes one fewer.
             room = min(self.lengths[level - 1], left - 1) if level else 0
@@ -97,19 +98,20 @@ class Step:
 
         agreed = [own[i].token == below[i].token for i in range(count)]
         last = next((i for i in range(count) if not agreed[i] or own[i].token in ends), count)
+        chosen = [own[i]._replace(proposer=below[i].proposer) for i in range(last)]
+        self.accepted, self.rejected = sum(agreed[: last + 1]), not all(agreed[: last + 1])
         sequence.rollback(start + last)
-        chosen = own[:last] + self._append([own[last]])
-        self.accepted = sum(agreed[: last + 1])
 
         turn = Branch(start + last, own[last].token)
         if turn in branches and turn.token not in ends:
+            chosen += self._append([own[last]], level - 1)
             sequence.follow(turn)  # A runner-up was right, and its row gives the token after it.
-            chosen += self._append([own[count + 1 + branches.index(turn)]])
-            self.accepted += 1
+            self.accepted, last = self.accepted + 1, count + 1 + branches.index(turn)
+        chosen += self._append([own[last]], level)
         if draft is not None:
             self.verdicts.append(judge((self.chain[level - 1], self.chain[level]), draft, chosen))
         return chosen
 
-    def _append(self, proposals: list[Proposal]) -> list[Proposal]:
+    def _append(self, proposals: list[Proposal], level: int) -> list[Proposal]:
         self.sequence.tokens += (proposal.token for proposal in proposals)
-        return proposals
+        return [proposal._replace(proposer=self.chain[level]) for proposal in proposals]

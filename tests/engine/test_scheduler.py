@@ -5,6 +5,7 @@ import pytest
 
 from specrouter import EngineError
 from specrouter.engine.checks import build_request, parse_speculation
+from specrouter.engine.pins import Policy
 from specrouter.engine.reports import chain_report
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
@@ -167,7 +168,7 @@ def test_the_operators_off_wins_then_the_request_then_the_pin(pool):
     bench = tiny.Bench(pool)
 
     def chains(pin, asked):
-        bench.scheduler.pin = parse_speculation(pin, pool)
+        bench.scheduler.policy = Policy(parse_speculation(pin, pool))
         return set(bench.run(ask(pool, speculation=asked))[0].metrics.chains)
 
     far = {"chain": ["far", "big"]}

@@ -1,15 +1,12 @@
-import socket
 import threading
-from contextlib import contextmanager
 
-import httpx
 import openai
 import pytest
-import uvicorn
 
 from specrouter import SpecRouter
 from specrouter.engine.scheduler import Scheduler
 from specrouter.server.app import create_app
+from tests.live import serve_app
 
 
 @pytest.fixture(scope="package")
@@ -20,21 +17,8 @@ def router(folder):
 
 @pytest.fixture(scope="package")
 def serving(router):
-    @contextmanager
     def serve(access=None, router=router, **options):
-        server = uvicorn.Server(
-            uvicorn.Config(create_app(router, ["alias"], access, **options), log_level="error")
-        )
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            thread = threading.Thread(target=server.run, args=([listener],))
-            thread.start()
-            try:
-                with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
-                    yield http
-            finally:
-                server.should_exit = True
-                thread.join()
+        return serve_app(create_app(router, ["alias"], access, **options))
 
     return serve
 

@@ -250,9 +250,8 @@ def test_tool_choice_is_enforced_and_results_go_back_in(roomy):
     result = {"role": "tool", "tool_call_id": call.id, "content": "rain"}
     turns = [*MESSAGES, choice.message.to_dict(), result]
     reply = ask(roomy, {"messages": turns, "max_tokens": 0})
-    written = (
-        f'<tool_call>[{{"name": "weather", "arguments": {call.function.arguments}}}]</tool_call>'
-    )
+    calls = [{"name": "weather", "arguments": json.loads(call.function.arguments)}]
+    written = f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
     plain = [
         *MESSAGES,
         {"role": "assistant", "content": written},

@@ -2,16 +2,12 @@
 
 import json
 import os
-import re
 import signal
 import socket
-import subprocess
-import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import product
 
-import httpx
 import pytest
 import schemathesis
 from hypothesis import given, settings
@@ -20,6 +16,7 @@ from hypothesis import strategies as st
 from specrouter import EngineError, SpecRouter
 from specrouter.engine import grammars
 from specrouter.server.access import Access
+from tests.live import serve_process
 
 LONG = {"prompt": "abc", "max_tokens": 400, "ignore_eos": True, "stream": True}
 SHORT = {"prompt": "abc", "max_tokens": 3, "ignore_eos": True}
@@ -102,35 +99,12 @@ def test_a_hung_step_or_a_dead_device_fails_requests_and_health(serving, folder,
     release.set()
 
 
-@contextmanager
 def server_process(folder, seconds_a_round, *flags):
-    script = (
-        "import time; from specrouter.cli.app import main\n"
-        "from specrouter.engine.scheduler import Scheduler as S\n"
-        f"S.run_round = lambda s, run=S.run_round: (time.sleep({seconds_a_round}), run(s)); main()"
+    slow = (
+        "import time; from specrouter.engine.scheduler import Scheduler as S\n"
+        f"S.run_round = lambda s, run=S.run_round: (time.sleep({seconds_a_round}), run(s))"
     )
-    command = [
-        sys.executable,
-        "-c",
-        script,
-        "serve",
-        "--target",
-        folder / "big",
-        "--port",
-        "0",
-        *flags,
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(
-                filter(
-                    None, (re.search(r"Serving .* at (\S+)/v1", line) for line in process.stderr)
-                )
-            )[1]
-            with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
-                yield process, http
-        finally:
-            process.kill()
+    return serve_process("--target", folder / "big", *flags, first=slow)
 
 
 def test_sigterm_drains_requests_up_to_the_deadline(folder):

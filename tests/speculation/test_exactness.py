@@ -7,6 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from specrouter.engine.checks import build_request, parse_speculation
+from specrouter.engine.pins import Policy
 from specrouter.routing.lengths import POLICIES
 from specrouter.speculation import rules
 from specrouter.speculation.chooser import rows_of
@@ -118,7 +119,9 @@ def test_output_survives_preemption_prefix_hits_and_a_new_chain_at_every_step(po
     def repin():
         chain = [name for name in ["ngram", *DRAFTERS] if rng.random() < 0.5] + ["big"]
         lengths = [rng.randint(1, 6) for _ in chain[1:]]
-        bench.scheduler.pin = parse_speculation({"chain": chain, "lengths": lengths}, pool)
+        bench.scheduler.policy = Policy(
+            parse_speculation({"chain": chain, "lengths": lengths}, pool)
+        )
 
     assert_identical(pool, batch, bench, repin)
     assert bench.scheduler.queue.preemptions > 0

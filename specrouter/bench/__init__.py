@@ -1,0 +1,1 @@
+"""`specrouter bench`: workloads, arms, the run and its report."""

@@ -1,0 +1,40 @@
+"""Feeds each pass's time to the profile, and shares it out among the requests in the pass."""
+
+from collections import defaultdict
+
+from specrouter.kv.sequence import Sequence
+from specrouter.models.executor import Span
+from specrouter.routing.latency import Shape
+from specrouter.routing.profile import Profile
+from specrouter.speculation.driver import Call
+
+
+class Meter:
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self.reset()
+
+    def reset(self) -> None:
+        self.ms: defaultdict[Sequence, float] = defaultdict(float)
+        self.speculation_ms = 0.0  # Drafters' passes, and the target's rows for drafts.
+
+    def timed(self, calls: list[tuple[Call, list[Span]]], ms: float) -> None:
+        """What the pass would have taken with a row for each request is shared equally, and the
+        rest by the other rows."""
+        model, spans = calls[0][0].model, [span for _, own in calls for span in own]
+        rows = sum(len(span.tokens) for span in spans)
+        context = sum(span.positions[-1] for span in spans)
+        shape = Shape(rows, context, sum(sum(span.positions) for span in spans))
+        self._profile.observe_pass(model, shape, ms)
+
+        drafting, plain = model != self._profile.target, ms
+        if rows > len(calls) and not drafting:
+            reach = sum(own[0].positions[-1] for _, own in calls)
+            predict = self._profile.latencies[model].predict
+            plain *= float(predict(len(calls), reach, reach) / predict(*shape))
+        for call, own in calls:
+            others = sum(len(span.tokens) for span in own) - 1
+            share, extra = plain / len(calls), (ms - plain) * others / max(1, rows - len(calls))
+            verifying = call.end > call.sequence.committed or call.branches
+            self.ms[call.sequence] += share + extra
+            self.speculation_ms += share if drafting else extra if verifying else 0

@@ -1,0 +1,1 @@
+"""Metrics, SLO zones, drift and rollout: watching an engine, and steering it."""

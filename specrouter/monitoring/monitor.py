@@ -1,0 +1,138 @@
+"""Watches one engine and applies the operator's settings. It lives on the engine's thread."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from prometheus_client import Metric
+
+from specrouter.engine.checks import parse_speculation
+from specrouter.engine.events import Stepped
+from specrouter.engine.generation import Generation
+from specrouter.engine.pins import Policy
+from specrouter.engine.reports import chain_report
+from specrouter.engine.scheduler import Scheduler
+from specrouter.errors import RequestError
+from specrouter.monitoring import metrics, rollout
+from specrouter.monitoring.audit import Auditor
+from specrouter.monitoring.settings import Settings
+from specrouter.monitoring.slo import Slo
+from specrouter.monitoring.steps import reading_of
+from specrouter.names import Chain
+
+log = logging.getLogger(__name__)
+request_log = logging.getLogger("specrouter.requests")
+step_log = logging.getLogger("specrouter.steps")
+
+_GUARD_EVERY = 100  # Steps.
+
+
+class Monitor:
+    def __init__(
+        self, scheduler: Scheduler, settings: Settings, save: Callable[[Settings], None]
+    ) -> None:
+        self.settings = Settings()
+        self.tripped = False  # Whether it was the guard that set the share to 0.
+        self._scheduler = scheduler
+        self._save = save
+        self._metrics = metrics.Metrics()
+        self._slo = Slo(scheduler.planner)
+        self._auditor = Auditor(scheduler)
+        self._open: dict[Generation, tuple[rollout.Trace, Chain]] = {}
+        self._arms = {arm: deque[rollout.Trace](maxlen=rollout.KEPT) for arm in (True, False)}
+        self._steps = 0
+        try:
+            self.adopt(settings)
+        except RequestError as error:
+            log.warning("Dropping the saved pin, which does not fit this pool: %s", error)
+            self.adopt(replace(settings, speculation="auto"))
+        scheduler.observers.append(self)
+        scheduler.chores.append(self._auditor)
+
+    def change(self, **changes: Any) -> None:
+        """Applies and saves all of the changes, or none."""
+        self.adopt(replace(self.settings, **changes))
+        self._save(self.settings)
+
+    def adopt(self, settings: Settings) -> None:
+        policy = Policy(
+            parse_speculation(settings.speculation, self._scheduler.pool), settings.share
+        )
+        if policy != self._scheduler.policy:
+            self._slo.forget()
+        self.tripped &= not settings.share
+        self._scheduler.policy = policy
+        self.settings = replace(settings, speculation=policy.pin.spelt())
+
+    def stepped(self, event: Stepped) -> None:
+        generation, step, now = event.generation, event.step, time.monotonic()
+        if event.first:
+            self._open[generation] = (
+                rollout.Trace(event.may_speculate, now - generation.arrived, now),
+                (),
+            )
+            self._metrics.first_token(generation, now - generation.arrived)
+        if event.first or generation not in self._open:
+            return
+        (trace, chain), reading = self._open[generation], reading_of(event, self._scheduler.profile)
+        self._open[generation] = trace, step.chain
+        self._metrics.step(event, reading, trace.extend(event, now), chain)
+        self._slo.observe(reading)
+        if step_log.isEnabledFor(logging.DEBUG):
+            fields = {
+                "request": generation.request.name,
+                "chain": step.chain,
+                "drafted": step.drafted,
+            }
+            fields |= {"accepted": step.accepted, "tokens": event.tokens, "ms": round(event.ms, 2)}
+            step_log.debug("step", extra={"fields": fields})
+        self._steps += 1
+        if self.settings.guard and self._steps % _GUARD_EVERY == 0:
+            self._guard()
+
+    def ended(self, generation: Generation) -> None:
+        request, seconds = generation.request, time.monotonic() - generation.arrived
+        trace, _ = self._open.pop(generation, (None, ()))
+        self._metrics.ended(generation, seconds)
+        tokens = trace.tokens + 1 if trace else 0
+        fields: dict[str, Any] = {
+            "request": request.name,
+            "outcome": generation.outcome,
+            "tokens": tokens,
+        }
+        fields |= {"prompt_tokens": len(request.prompt), "seconds": round(seconds, 3)}
+        request_log.info("request", extra={"fields": fields})
+        if trace and generation.outcome in ("stop", "length"):
+            if request.speculation is None and not trace.mixed:  # The share chose its arm.
+                trace.thin()
+                self._arms[trace.speculates].append(trace)
+            if trace.speculates:
+                self._auditor.consider(generation, tokens, self.settings.audit)
+
+    def slo(self) -> dict[str, Any]:
+        scheduler = self._scheduler
+        return self._slo.report(self.settings, scheduler.policy.is_off, scheduler.activity.band)
+
+    def rollout(self) -> tuple[dict[str, Any], list[rollout.Trace]]:
+        """The settings and the audit, and the traces to compare off the engine's thread."""
+        settings = {
+            "share": self.settings.share,
+            "audit": self.settings.audit,
+            "guard": self.settings.guard,
+        }
+        state = settings | {"guard_tripped": self.tripped, "audits": self._auditor.report()}
+        return state, [trace for arm in self._arms.values() for trace in arm]
+
+    def metrics(self) -> list[Metric]:
+        chain, differed = chain_report(self._scheduler), self._auditor.differed
+        state = metrics.gauges(self._scheduler, chain, self.slo(), differed)
+        return [*self._metrics.registry.collect(), *state]
+
+    def _guard(self) -> None:
+        if (report := self.slo())["zone"] == "red":
+            log.warning("The guard turns speculation off: %s", report["reason"])
+            self.change(share=0.0)
+            self.tripped = True

@@ -1,0 +1,1 @@
+"""Several whole pools on Ray Serve, behind one server."""

@@ -1,0 +1,30 @@
+"""Which replica takes a request."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+_PREFIX = 512  # Characters. Prompts that share this many go to one replica.
+_SLACK = 4  # Requests beyond 1.25 times the mean load, before a replica is passed over.
+
+
+def prefix_of(body: bytes) -> bytes:
+    try:
+        fields = json.loads(body)
+        prompt = fields.get("prompt") or fields["messages"]
+    except (ValueError, KeyError, AttributeError):
+        return b""
+    if isinstance(prompt, list) and isinstance(prompt[0], dict):
+        # Later turns come after the first user message, and must not move the conversation.
+        roles = [isinstance(turn, dict) and turn.get("role") == "user" for turn in prompt]
+        prompt = prompt[: roles.index(True) + 1 if any(roles) else None]
+    start = prompt[:_PREFIX] if isinstance(prompt, str | list) else prompt
+    return json.dumps(start, sort_keys=True)[:_PREFIX].encode()
+
+
+def ranked(prefix: bytes, loads: Mapping[int, int]) -> list[int]:
+    """The replicas in the order to try them. Losing one moves only the prefixes that it had."""
+    most = 1.25 * sum(loads.values()) / max(1, len(loads)) + _SLACK
+    return sorted(
+        loads, key=lambda i: (loads[i] > most, hashlib.sha256(b"%d " % i + prefix).digest())
+    )

@@ -1,0 +1,88 @@
+"""One replica: a whole pool and its client routes, inside a Ray actor."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.types import Message, Scope
+
+from specrouter.engine.checks import parse_speculation
+from specrouter.engine.options import Options
+from specrouter.engine.router import SpecRouter
+from specrouter.errors import RequestError
+from specrouter.models.pool_file import PoolSpec
+from specrouter.monitoring.logs import configure_logs
+from specrouter.monitoring.settings import Settings
+from specrouter.server import errors
+from specrouter.server.app import client_routes
+from specrouter.server.engines import OneEngine
+
+# Settings with the number of their revision. They come with every call, so that a replica that
+# was restarted has them before its first request.
+Revision = tuple[int, Settings]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    pool: PoolSpec
+    options: Options
+    names: Sequence[str]
+    request_timeout: float
+    logs: tuple[str, bool]
+
+
+class Replica:
+    def __init__(self, recipe: Recipe) -> None:
+        if home := os.environ.get("SPECROUTER_HOME"):  # See `cluster.private_ray`.
+            os.environ["HOME"] = home
+        configure_logs(*recipe.logs)
+        self._router = SpecRouter(recipe.pool, **vars(recipe.options))
+        self._engine = OneEngine(self._router, Settings(), save=lambda _: None)
+        self._revision = -1
+        self._app = FastAPI(openapi_url=None)
+        errors.install(self._app)
+        self._app.include_router(client_routes(self._router, recipe.names, recipe.request_timeout))
+
+    def check_health(self) -> None:
+        if self._router.engine.failure.done():
+            raise self._router.engine.failure.result()
+
+    async def sync(self, revision: Revision) -> bool:
+        """Says whether the guard has tripped here since that revision."""
+        self.check_health()
+        number, settings = revision
+        if number > self._revision:
+            self._revision = number
+            await self._engine.call(lambda _: self._engine.monitor.adopt(settings))
+        return number == self._revision and self._engine.monitor.tripped and settings.share > 0
+
+    async def refusal(self, settings: Settings) -> tuple[str, str | None] | None:
+        """Why this pool cannot take these settings, if it cannot."""
+        try:
+            parse_speculation(settings.speculation, self._router.pool)
+        except RequestError as error:
+            return str(error), error.param
+        return None
+
+    async def report(self, name: str) -> Any:
+        return self._app.openapi() if name == "openapi" else (await self._engine.gather(name))[0]
+
+    async def http(
+        self, revision: Revision, scope: Scope, body: bytes
+    ) -> AsyncIterator[Message | None]:
+        """None, to say that the request is taken, and then the response's ASGI messages."""
+        yield None
+        await self.sync(revision)
+        sent: asyncio.Queue[Message | None] = asyncio.Queue()
+        received: asyncio.Queue[Message] = asyncio.Queue()
+        received.put_nowait({"type": "http.request", "body": body})
+        task = asyncio.create_task(self._app(scope, received.get, sent.put))
+        task.add_done_callback(lambda _: sent.put_nowait(None))
+        try:
+            while message := await sent.get():
+                yield message
+        finally:
+            task.cancel()

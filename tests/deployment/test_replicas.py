@@ -1,0 +1,162 @@
+"""Two replicas on two Ray nodes, all on the loopback address."""
+
+import json
+import os
+import signal
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from ray.cluster_utils import Cluster
+
+from specrouter import SpecRouter
+from specrouter.server.replicas.balance import prefix_of, ranked
+from specrouter.server.replicas.cluster import private_ray
+from tests import tiny
+from tests.live import eventually, serve_process
+
+BODY = {"max_tokens": 30, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+ENDLESS = {"max_tokens": 60_000, "stream": True, "speculation": "off"}
+PIN = {"chain": ["ngram", "big"], "lengths": [3]}
+
+
+def test_a_prefix_keeps_its_replica_until_that_is_overloaded_or_gone():
+    def turns(*texts):
+        roles = ["system", "user", "assistant", "user"]
+        return prefix_of(
+            json.dumps(
+                {
+                    "messages": [
+                        {"role": r, "content": t} for r, t in zip(roles, texts, strict=False)
+                    ]
+                }
+            )
+        )
+
+    assert turns("s", "a") == turns("s", "a", "b", "c") != turns("s", "b")
+    assert turns("s" * 600, "a") == turns("s" * 600, "b")
+    assert {prefix_of(body) for body in (b"", b"[]", b"{}", b'{"prompt": []}', b"\xff")} == {b""}
+    idle = dict.fromkeys(range(4), 0)
+    assert {ranked(b"%d" % n, idle)[0] for n in range(50)} == set(idle)
+    first, second, *_ = ranked(b"a", idle)
+    assert ranked(b"a", idle | {first: 3})[0] == first
+    assert ranked(b"a", idle | {first: 9})[0] == second
+    assert ranked(b"a", {i: 0 for i in idle if i != first})[0] == second
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.save(
+        tiny.model(max_position_embeddings=65536), tmp_path_factory.mktemp("long") / "big"
+    )
+
+
+@pytest.fixture(scope="module")
+def http(model, tmp_path_factory):
+    with private_ray():
+        head = {"num_cpus": 1, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1")
+            flags = [
+                "--replicas",
+                "2",
+                "--ray-address",
+                cluster.address,
+                "--state-dir",
+                tmp_path_factory.mktemp("state"),
+            ]
+            with serve_process("--target", model, "--drain-timeout", "0", *flags) as (_, http):
+                yield http
+        finally:
+            cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def prompts(http):
+    """One that goes to each replica."""
+    found = {
+        http.post("/v1/completions", json=BODY | {"prompt": p}).headers["x-replica"]: p
+        for p in "abcdefgh"
+    }
+    return [found["0"], found["1"]]
+
+
+def gauge(http, name):
+    lines = [
+        line
+        for line in http.get("/metrics").text.split("\n")
+        if line.startswith(f"specrouter:{name}")
+    ]
+    return [float(line.split()[-1]) for line in lines]
+
+
+def replica_processes():
+    titled = [
+        p
+        for p in psutil.Process().children(recursive=True)
+        if "ServeReplica" in p.name() + " ".join(p.cmdline())
+    ]
+    return sorted(titled, key=lambda process: " ".join(process.cmdline()))
+
+
+def test_replicas_on_two_nodes_answer_as_one_server_does(http, model, prompts):
+    assert len({process.ppid() for process in replica_processes()}) == 2
+    with SpecRouter(target=model) as router:
+        for prompt in prompts:
+            expected = router.generate(prompt, max_tokens=30, seed=1, ignore_eos=True).token_ids
+            whole = http.post("/v1/completions", json=BODY | {"prompt": prompt}).json()
+            lines = http.post(
+                "/v1/completions", json=BODY | {"prompt": prompt, "stream": True}
+            ).iter_lines()
+            pieces = [
+                json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")
+            ]
+            assert (
+                whole["choices"][0]["token_ids"]
+                == [t for p in pieces for t in p["token_ids"]]
+                == expected
+            )
+    assert http.post("/v1/completions", json={"prompt": [999]}).json()["error"]["param"] == "prompt"
+    assert http.get("/v1/models/big").json()["id"] == "big"
+    assert {"/v1/completions", "/admin/slo"} <= http.get("/openapi.json").json()["paths"].keys()
+    assert http.put("/admin/chain", json={"speculation": {"chain": ["nobody"]}}).status_code == 400
+
+
+def test_more_than_five_run_at_once_and_cancellation_passes_through(http, prompts):
+    with ExitStack() as stack:
+        for prompt in prompts * 7:
+            stack.enter_context(
+                http.stream("POST", "/v1/completions", json=BODY | ENDLESS | {"prompt": prompt})
+            )
+        eventually(lambda: gauge(http, "num_requests_running") == [7, 7])
+    eventually(lambda: gauge(http, "num_requests_running") == [0, 0], 20)
+
+
+def test_a_killed_replica_fails_its_own_requests_and_comes_back_with_the_settings(http, prompts):
+    http.put("/admin/chain", json={"speculation": PIN})
+    assert http.put("/admin/rollout", json={"share": 0.75}).json()["share"] == 0.75
+    with ExitStack() as stack:
+        doomed, spared = (
+            stack.enter_context(
+                http.stream("POST", "/v1/completions", json=BODY | ENDLESS | {"prompt": p})
+            )
+            for p in prompts
+        )
+        os.kill(replica_processes()[0].pid, signal.SIGKILL)
+        assert "replica 0 died" in doomed.read().decode().split("\n\n")[-3]
+        assert (
+            http.post("/v1/completions", json=BODY | {"prompt": prompts[0]}).headers["x-replica"]
+            == "1"
+        )
+        assert (http.get("/health").status_code, gauge(http, "num_requests_running")[-1]) == (
+            200,
+            1,
+        )
+        assert spared.status_code == 200
+    eventually(lambda: gauge(http, "replicas_down") == [0])
+    assert gauge(http, "rollout_share") == [0.75, 0.75]
+    assert http.get("/admin/chain?replica=0").json()["active"].items() >= PIN.items()
+    assert (
+        http.post("/v1/completions", json=BODY | {"prompt": prompts[0]}).headers["x-replica"] == "0"
+    )
