@@ -29,3 +29,9 @@ class BusyError(EngineError):
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On any device. torch has no one type for it."""
+    said = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(words in str(error) for words in said)

@@ -41,11 +41,11 @@ class UrlArm:
             "temperature": task.temperature,
             "seed": task.index,
             "stream": True,
-            "stream_options": {"include_usage": True},
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             # llama.cpp would otherwise filter, and keep prompts that our arms compute anew.
             **{"top_k": 0, "top_p": 1, "min_p": 0, "cache_prompt": False},
         }
-        usage, finished = None, False
+        usage, finished, heard = None, False, 0
         with self._open("/chat/completions" if chat else "/completions", body) as response:
             for line in response:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
@@ -61,7 +61,10 @@ class UrlArm:
                         or delta.get("content")
                         or delta.get("reasoning_content")
                     ):
-                        hear(text, 1)
+                        # A server that does not count as it goes is taken to send tokens singly.
+                        count = max(1, usage["completion_tokens"] - heard) if usage else 1
+                        heard += count
+                        hear(text, count)
                     finished |= bool(choice.get("finish_reason"))
         if not (finished and usage):
             raise EngineError("the peer's stream ended without a finish reason and usage")
@@ -88,7 +91,7 @@ class TransformersArm:
         own = [placement for placement in drafters if not placement.spec.from_target]
         if assisted and not own:
             raise SetupError("transformers-assisted needs a pool with a separate drafter")
-        self.process: psutil.Process | None = psutil.Process()
+        self.process: psutil.Process | None = None  # This one also holds the pool.
         self._pool = pool
         self._turn = threading.Lock()
         self._model, *assistants = (

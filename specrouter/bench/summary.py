@@ -135,6 +135,6 @@ def cells(row: Row) -> dict[str, str]:
         "First token, speed-up": ratio("first_token_speedup"),
         "Between tokens, ms: p50 / p95 / p99": spread("between_tokens_ms"),
         "Tokens a step": number("tokens_per_step", ".2f"),
-        "Peak GB": number("peak_bytes", unit=1e9),
+        "Peak GB, whole process": number("peak_bytes", unit=1e9),
         "Identical": f"{row['identical']} of {row['requests']}",
     }

@@ -42,7 +42,10 @@ def bench(
         "bench-results"
     ),
     arm: Annotated[list[str] | None, option("--arm", _ARM_HELP)] = None,
-    requests: Annotated[int, option("--requests", "For each arm and traffic.", min=1)] = 12,
+    requests: Annotated[
+        int | None,
+        option("--requests", "For each arm. By default 12, or two for each client.", min=1),
+    ] = None,
     max_tokens: Annotated[int, option("--max-tokens", "For each answer.", min=1)] = 128,
     temperature: Annotated[float, option("--temperature", "0 is greedy.", min=0)] = 0.0,
     concurrency: Annotated[
@@ -66,9 +69,14 @@ def bench(
     """Compare speculation with plain decoding, fixed chains and other servers."""
     from specrouter.bench.report import page
 
-    samples = read_prompts(prompts or BUILT_IN)
+    samples, clients = read_prompts(prompts or BUILT_IN), max(concurrency or [1])
+    requests = requests or max(12, 2 * clients)
+    if requests < clients:
+        raise SetupError(
+            f"{requests} requests cannot keep {clients} clients busy; raise --requests"
+        )
     check_writable(out / "results.jsonl")
-    traffics = [workload.Traffic(clients) for clients in concurrency or ([] if rate else [1])]
+    traffics = [workload.Traffic(each) for each in concurrency or ([] if rate else [1])]
     traffics = list(
         dict.fromkeys([*traffics, *(workload.Traffic(rate=each) for each in rate or ())])
     )
@@ -84,7 +92,7 @@ def bench(
         state_dir=state_dir,
         prefix_cache=False,
         probe=False,
-        max_running=max([Options.max_running, *(concurrency or ())]),
+        max_running=max(Options.max_running, clients),
     ) as router:
         tokenizer, tasks = router.pool.tokenizer, list[workload.Task]()
         for index, sample in enumerate(workload.draw(samples, requests, seed)):

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from specrouter.cli import flags
 from specrouter.cli.flags import option
 from specrouter.engine.options import Options
@@ -30,7 +32,11 @@ def serve(
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
     api_key: Annotated[
-        list[str] | None, option("--api-key", "A key that clients must send. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            "--api-key",
+            help="A key that clients must send. Repeatable, or one in SPECROUTER_API_KEY.",
+        ),
     ] = None,
     admin_key: Annotated[str | None, option("--admin-key", "The key for /admin.")] = None,
     served_model_name: Annotated[
@@ -85,6 +91,8 @@ def serve(
     from specrouter.server.running import Server
 
     configure_logs(log_format, log_steps)
+    if not api_key and "SPECROUTER_API_KEY" in os.environ:  # typer would split it at its spaces.
+        api_key = [os.environ["SPECROUTER_API_KEY"]]
     spec, names = choose_pool(pool, target, draft or ()), served_model_name or ()
     options = Options(
         threads=threads,
@@ -114,7 +122,7 @@ def serve(
             from specrouter.server.replicas.replica import Recipe
 
             recipe = Recipe(spec, options, names, request_timeout, (log_format, log_steps))
-            handles = stack.enter_context(deployed(recipe, replicas or 1, ray_address))
+            handles = stack.enter_context(deployed(recipe, replicas or 1, ray_address, port))
             app, fleet = create_front(handles, access, state_file)
             stop = fleet.stop
         else:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from specrouter.kv.sequence import Sequence
+from specrouter.routing.cost import CATCH_UP_REACH
 from specrouter.routing.latency import ROWS
 from specrouter.routing.profile import Profile
 
@@ -35,7 +36,8 @@ class Budget:
         if page:
             self._under_way.add((model, page))
         rows = np.arange(1.0, (min(most, ROWS[-1]) if model == self._profile.target else most) + 1)
-        ms = self._profile.pass_ms(model, rows, done, rows * (done + rows / 2))
+        reach = np.inf if model == self._profile.target else CATCH_UP_REACH
+        ms = self._profile.pass_ms(model, rows, done, rows * np.minimum(done + rows / 2, reach))
         count = max(min(most, _FEWEST_ROWS), int(np.searchsorted(ms, self._ms)))
         # Rows that join a pass share its fixed cost, so each is charged at the rate of a full one.
         self._ms -= count * float(self._profile.pass_ms(model, ROWS[-1])) / ROWS[-1]

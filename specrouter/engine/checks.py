@@ -19,6 +19,7 @@ from specrouter.speculation.sampling import Sampling
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOP_TOKENS = 1024
 MAX_LOGPROBS = 20
 MAX_BIASES = 16384
 
@@ -45,6 +46,7 @@ def build_request(
     prediction: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     tools: Sequence[Mapping[str, Any]] | None = None,
+    add_special_tokens: bool = True,
     guided_json: Mapping[str, Any] | str | None = None,
     guided_regex: str | None = None,
     guided_choice: Sequence[str] | None = None,
@@ -65,6 +67,8 @@ def build_request(
     `grammar` is the field to blame for it, and Lark that defines the rule `answer`.
     """
     vocabulary = pool.checkpoint.vocabulary
+    if isinstance(prompt, str):
+        prompt = pool.tokenizer.encode(prompt, pool.context, add_special_tokens)
     prompt = _encode(pool, prompt, chat_template_kwargs, tools)
     if not prompt:
         raise RequestError("the prompt is empty", "prompt")
@@ -79,6 +83,8 @@ def build_request(
             "prompt",
             "context_length_exceeded",
         )
+    if len(stop_token_ids) > MAX_STOP_TOKENS:
+        raise RequestError(f"stop_token_ids takes at most {MAX_STOP_TOKENS}", "stop_token_ids")
     for param, tokens in (("prompt", prompt), ("stop_token_ids", stop_token_ids)):
         check_tokens(param, tokens, vocabulary)
     stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
@@ -165,8 +171,6 @@ def _encode(
     variables: Mapping[str, Any] | None,
     tools: Sequence[Mapping[str, Any]] | None,
 ) -> list[int]:
-    if isinstance(prompt, str):
-        return pool.tokenizer.encode(prompt, pool.context)
     if len(prompt) and isinstance(prompt[0], Mapping):
         text = pool.tokenizer.render_chat(
             cast(Sequence[Mapping[str, Any]], prompt), variables, tools

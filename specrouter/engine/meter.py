@@ -24,7 +24,7 @@ class Meter:
         model, spans = calls[0][0].model, [span for _, own in calls for span in own]
         rows = sum(len(span.tokens) for span in spans)
         context = sum(span.positions[-1] for span in spans)
-        shape = Shape(rows, context, sum(sum(span.positions) for span in spans))
+        shape = Shape(rows, context, sum(map(_scores, spans)))
         self._profile.observe_pass(model, shape, ms)
 
         drafting, plain = model != self._profile.target, ms
@@ -38,3 +38,7 @@ class Meter:
             verifying = call.end > call.sequence.committed or call.branches
             self.ms[call.sequence] += share + extra
             self.speculation_ms += share if drafting else extra if verifying else 0
+
+
+def _scores(span: Span) -> int:
+    return sum(min(p, span.reach) for p in span.positions) if span.reach else sum(span.positions)

@@ -1,12 +1,15 @@
 """Prompt files: plain text, JSON Lines, Spec-Bench, ShareGPT or OpenAI messages."""
 
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from specrouter.errors import SetupError
 from specrouter.files import read_text
+
+log = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
@@ -38,16 +41,20 @@ def read_prompts(path: Path) -> list[Sample]:
                 f"{path}, {place}: no prompt here; give a string, or an object with prompt, "
                 "turns, messages or conversations"
             ) from error
-    if not samples:
+    asked = [sample for sample in samples if sample.messages]
+    if not asked:
         raise SetupError(f"{path} holds no prompts")
-    return samples
+    if skipped := len(samples) - len(asked):
+        log.warning("%s: skipping %d conversations in which the user says nothing", path, skipped)
+    return asked
 
 
 def _json_entries(path: Path, text: str, lines: list[tuple[int, str]]) -> list[tuple[str, Any]]:
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
-        if lines and not error.msg.startswith("Extra data"):
+        by_line = error.msg.startswith("Extra data") or all(line[0] == "{" for _, line in lines)
+        if lines and not by_line:
             raise SetupError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
     else:
         entries = whole if isinstance(whole, list) and not _is_conversation(whole) else [whole]
@@ -69,16 +76,16 @@ def _sample(entry: Any) -> Sample:
     if not isinstance(entry, dict):
         entry = {"messages" if isinstance(entry, list) else "prompt": entry}
     entry = _lowered(entry)
-    if turns := entry.get("messages") or entry.get("conversations"):
+    if (turns := entry.get("messages", entry.get("conversations"))) is not None:
         messages = [_message(_lowered(turn)) for turn in turns]
-        while messages[-1]["role"] != "user":
+        while messages and not (messages[-1]["role"] == "user" and messages[-1]["content"].strip()):
             messages.pop()
     else:
         texts = entry.get("turns") or [entry[key] for key in _TEXT_KEYS if key in entry]
         messages = [
             _message({"role": "user", "content": texts if isinstance(texts, str) else texts[0]})
         ]
-    if not messages[-1]["content"].strip():
+    if messages and not messages[-1]["content"].strip():
         raise ValueError("an empty prompt")
     return Sample(messages, str(entry.get("category") or ""))
 

@@ -16,10 +16,10 @@ from specrouter.engine.probe import Prober
 from specrouter.engine.queue import Queue
 from specrouter.engine.request import Output, Request
 from specrouter.engine.text import TextStream
-from specrouter.errors import EngineError, first_line
+from specrouter.errors import EngineError, first_line, is_out_of_memory
 from specrouter.kv.sequence import KvCache, Sequence
 from specrouter.models.pool import Pool
-from specrouter.routing.cost import MAX_LENGTH, Load
+from specrouter.routing.cost import CATCH_UP_REACH, MAX_LENGTH, Load
 from specrouter.routing.latency import ROWS
 from specrouter.routing.planner import Plan, Planner, Situation
 from specrouter.routing.profile import Profile
@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 
 _USUAL_LAG = 2 * MAX_LENGTH  # A lag up to this rides along with a drafter's call, unbudgeted.
 _MEASURE_EVERY = 8  # Rounds between measurements of divergence.
-_STRIKES = 3  # Failures in a row after which a drafter is no longer used at all.
+_STRIKES = 3  # Rounds in a row in which a drafter fails, after which it is not used
+_PARDON_EVERY = 5000  # until the next of these rounds.
 
 
 @dataclass
@@ -99,6 +100,8 @@ class Scheduler:
         began = self.profile.observed_ms
         self._rounds += 1
         self._meter.reset()
+        if self._rounds % _PARDON_EVERY == 0:
+            self._strikes.clear()
         if not self.queue.admit():
             self.prober.abandon()
             self.queue.admit()
@@ -117,6 +120,10 @@ class Scheduler:
                 generation.sequence.commit()
                 if not (generation.remaining or generation.unscored):
                     generation.finish(Output("", [], "length"))
+        failed = (
+            job.call.model for job in jobs if job.call and not isinstance(job.error, EngineError)
+        )
+        self._strikes.update(set(failed))
         self._sweep()
         self.prober.earn(spent)
         if self.queue and self.prober.is_due(idle=False):
@@ -179,7 +186,7 @@ class Scheduler:
     def _chunks(sequence: Sequence, model: str, rows: int) -> list[Call]:
         start = sequence.computed[model]
         ends = [*range(start + ROWS[-1], start + rows, ROWS[-1]), start + rows]
-        return [Call(sequence, model, end) for end in ends]
+        return [Call(sequence, model, end, reach=CATCH_UP_REACH) for end in ends]
 
     def _situation(self, generation: Generation) -> Situation:
         sequence = generation.sequence
@@ -251,7 +258,6 @@ class Scheduler:
             generation.fail(error)
         elif call and call.model != self.pool.target:
             log.warning("Drafter %s drops out of a request: %s", call.model, first_line(error))
-            self._strikes[call.model] += 1
             generation.failed_drafters.add(call.model)
             generation.sequence.restart_step()
         else:
@@ -268,5 +274,8 @@ class Scheduler:
                     [sequence.span(self.pool.target, 1, 1)]
                 )
                 float(logits.max())
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
         finally:
             sequence.release()

@@ -22,19 +22,12 @@ class TextStream:
         self._context = request.prompt[-_CONTEXT_TOKENS:]
         if self._decode(self._context).endswith(_INCOMPLETE):
             self._context = []
-        self._pending: list[int] = []
+        self._pending: list[int] = []  # Tokens since the last one that ended a character,
+        self._taken = 0  # and how many of their characters have been taken.
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """The text that this token releases."""
-        self._pending.append(token)
-        fresh = self._fresh()
-        if fresh.endswith(_INCOMPLETE):
-            # Whole characters before the broken one may already complete a stop string.
-            whole = fresh.rstrip(_INCOMPLETE)
-            return self._cut(whole) if may_stop and whole and self._stop_in(whole) else ""
-        if fresh:
-            self._context = self._pending
-        self._pending = []
+        fresh = self._take(token)
         if may_stop and self._stop_in(fresh):
             return self._cut(fresh)
         text = self._held + fresh
@@ -44,9 +37,27 @@ class TextStream:
 
     def flush(self) -> str:
         """Whatever is still held back when the answer ends."""
-        return "" if self.stopped else self._held + self._fresh()
+        return "" if self.stopped else self._held + self._pending_text()[self._taken :]
 
-    def _fresh(self) -> str:
+    def _take(self, token: int) -> str:
+        """The characters that the token completes."""
+        if self._request.skip_special_tokens and token in self._tokenizer.special:
+            return ""
+        self._pending.append(token)
+        text, taken = self._pending_text(), self._taken
+        if not text.endswith(_INCOMPLETE):
+            self._context = self._pending if text else self._context
+            self._pending, self._taken = [], 0
+            return text[taken:]
+        if len(self._pending) < 2 * _CONTEXT_TOKENS:
+            self._taken = max(taken, len(text.rstrip(_INCOMPLETE)))
+            return text[taken : self._taken]
+        # No character is this long, so all but the last are what they will stay.
+        self._context, self._pending = [], self._pending[-_CONTEXT_TOKENS:]
+        self._taken = len(self._pending_text()) - 1
+        return text[taken:-1]
+
+    def _pending_text(self) -> str:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
     def _decode(self, tokens: list[int]) -> str:

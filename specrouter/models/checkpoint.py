@@ -45,7 +45,7 @@ class Checkpoint:
             self.head_dim: int = (
                 getattr(self.config, "head_dim", None) or self.config.hidden_size // self.heads
             )
-            self.context = self._context()
+            self.context, self.context_cause = self._context()
             if not all(path.is_file() for path in self._weight_files()):
                 self.folder = _fetch(source, _SMALL_FILES + _WEIGHTS)
             self.tensors = self._list_tensors()
@@ -54,9 +54,13 @@ class Checkpoint:
         except Exception as error:
             raise SetupError(f"cannot read {source} as a model: {first_line(error)}") from error
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+    @cached_property
+    def expert_parameters(self) -> int:
+        return sum(math.prod(t.shape) for name, t in self.tensors.items() if ".experts." in name)
 
     @property
     def stored_bytes(self) -> int:
@@ -137,16 +141,18 @@ class Checkpoint:
             )
         return config
 
-    def _context(self) -> int:
-        """The longest sequence in which each position is computed the same way."""
+    def _context(self) -> tuple[int, str]:
+        """The longest sequence in which each position is computed one way, and why if it is less
+        than the model claims."""
         config = self.config
-        limits = [getattr(config, "max_position_embeddings", None) or 2048]
+        limits = [(getattr(config, "max_position_embeddings", None) or 2048, "")]
         rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":  # It switches on a batch's longest position.
-            limits.append(rope["original_max_position_embeddings"])
+        if rope.get("rope_type") == "longrope":
+            cause = " (beyond that, its LongRoPE would depend on the batch)"
+            limits.append((rope["original_max_position_embeddings"], cause))
         if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
-            limits.append(config.attention_chunk_size)
-        return int(min(limits))
+            limits.append((config.attention_chunk_size, " (one chunk of its attention)"))
+        return min(limits)
 
     def _weight_files(self) -> set[Path]:
         index = self.folder / "model.safetensors.index.json"

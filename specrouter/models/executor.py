@@ -24,6 +24,9 @@ class Span(NamedTuple):
     # If this is a page, the first row's page starts as a copy of it, with what earlier spans of
     # the batch wrote there. So a branch reads its context in the same order as any other row.
     fork: int = -1
+    # Unless this is 0, an executor may let each row see only the first page and this many of the
+    # latest positions. It saves time at the cost of exactness, so it is never for the target.
+    reach: int = 0
 
 
 class Executor(Protocol):

@@ -133,6 +133,10 @@ class Layout:
                 why_not = "the target is spread over several devices, or already quantised"
             elif target.device == "cpu" and drafter.spec.quantization != "none":
                 why_not = "on a CPU, torch runs quantised weights slower than whole ones"
+            elif drafter.spec.quantization == "int4" and drafter.spec.dtype != "bfloat16":
+                why_not = "torch's int4 kernel needs bfloat16"
+            elif drafter.read_bytes > 0.8 * target.read_bytes:
+                why_not = "it would be nearly as large as the target"
             elif _lacks_torchao(drafter):
                 why_not = "it needs torchao (pip install torchao)"
             elif drafter.held_bytes > self._room[target.device] / 2:

@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from specrouter.errors import SetupError
 from specrouter.models import trust
 from specrouter.models.executor import Executor
 from specrouter.models.native.support import is_built
 from specrouter.models.placement import Placement
 
 log = logging.getLogger(__name__)
+
+# They speak of kernels that go unused, and of layers that are left out on purpose.
+_NOISY = ("torchao", "torch.utils._pytree", "transformers")
 
 
 class Distrusted(Exception):
@@ -38,8 +42,13 @@ class Loader:
             log.info("Loading %s: %s", spec.name, placement)
             target = executors[placements[-1].spec.name] if spec.from_target else None
             build = self._native if spec.backend == "native" else self._torch
-            with _quiet():
-                executors[spec.name] = build(placement, pages, target)
+            try:
+                with _quiet():
+                    executors[spec.name] = build(placement, pages, target)
+            except SetupError as error:
+                if not target:
+                    raise
+                log.warning("Leaving out %s: %s", spec.name, error)
         return executors
 
     def _torch(self, placement: Placement, pages: int, target: Any) -> Executor:
@@ -69,12 +78,10 @@ class Loader:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hides a bar for mapping a file, and what torchao says on import of kernels that go unused."""
+    """Hides needless warnings, and a bar for mapping a file."""
     from transformers.utils import logging as theirs
 
-    levels = {
-        other: other.level for other in map(logging.getLogger, ("torchao", "torch.utils._pytree"))
-    }
+    levels = {other: other.level for other in map(logging.getLogger, _NOISY)}
     shown = theirs.is_progress_bar_enabled()
     theirs.disable_progress_bar()
     for other in levels:

@@ -35,7 +35,15 @@ class Placement:
         """The weights that a pass reads."""
         if self.checkpoint.quantised:
             return self.checkpoint.stored_bytes
-        return self.parameters * _QUANTISED_BYTES.get(self.spec.quantization, self._item_bytes)
+        each = _QUANTISED_BYTES.get(self.spec.quantization, self._item_bytes)
+        if self.spec.backend == "native" or self.spec.quantization == "none":
+            return self.parameters * each
+        # torchao has wider scales, and leaves the head and any experts whole.
+        whole = (
+            self._embedding
+            + self.checkpoint.expert_parameters * self.layers / self.checkpoint.layers
+        )
+        return (self.parameters - whole) * (each + 2 / 32) + whole * self._item_bytes
 
     @property
     def held_bytes(self) -> float:
@@ -43,7 +51,9 @@ class Placement:
         quantised, c = self.spec.quantization != "none", self.checkpoint
         if self.spec.from_target and self.spec.backend == "native":
             return self.read_bytes if quantised else 0
-        own_embedding = (quantised or not c.tied) and not c.quantised
+        own_embedding = (
+            not c.tied or (quantised and self.spec.backend == "native")
+        ) and not c.quantised
         return self.read_bytes + own_embedding * self._embedding * self._item_bytes
 
     @property

@@ -71,7 +71,7 @@ class Pool:
         if max_model_len and max_model_len > target.context:
             raise SetupError(
                 f"--max-model-len is {max_model_len}, but {self.target} holds "
-                f"{target.context} tokens; lower it"
+                f"{target.context} tokens{target.context_cause}; lower it"
             )
         context = max_model_len or target.context
 
@@ -88,11 +88,17 @@ class Pool:
         self.models = {
             p.spec.name: Model(p, executors[p.spec.name], target.vocabulary)
             for p in layout.placements
+            if p.spec.name in executors
         }
         self.context = min(context, self.pages * PAGE_SIZE)
         level = logging.WARNING if self.context < context else logging.INFO
-        held = self.pages * PAGE_SIZE
-        log.log(level, "KV memory holds %d tokens, and the context is %d", held, self.context)
+        held, cause = (
+            self.pages * PAGE_SIZE,
+            target.context_cause * (self.context == target.context),
+        )
+        log.log(
+            level, "KV memory holds %d tokens, and the context is %d%s", held, self.context, cause
+        )
 
     @property
     def kv_owners(self) -> dict[str, str]:

@@ -63,6 +63,9 @@ class Monitor:
         )
         if policy != self._scheduler.policy:
             self._slo.forget()
+            if not policy.is_off and policy.share < 1:  # A new comparison starts.
+                for arm in self._arms.values():
+                    arm.clear()
         self.tripped &= not settings.share
         self._scheduler.policy = policy
         self.settings = replace(settings, speculation=policy.pin.spelt())
@@ -80,7 +83,11 @@ class Monitor:
         (trace, chain), reading = self._open[generation], reading_of(event, self._scheduler.profile)
         self._open[generation] = trace, step.chain
         self._metrics.step(event, reading, trace.extend(event, now), chain)
-        self._slo.observe(reading)
+        asked = generation.request.speculation
+        if (
+            not (asked and asked.chain) or asked.is_off
+        ):  # One client's poor chain is its own affair.
+            self._slo.observe(reading)
         if step_log.isEnabledFor(logging.DEBUG):
             fields = {
                 "request": generation.request.name,
@@ -124,7 +131,9 @@ class Monitor:
             "guard": self.settings.guard,
         }
         state = settings | {"guard_tripped": self.tripped, "audits": self._auditor.report()}
-        return state, [trace for arm in self._arms.values() for trace in arm]
+        # Load changes, so the arms must cover the same stretch of time.
+        since = max(arm[0].last if len(arm) == rollout.KEPT else 0 for arm in self._arms.values())
+        return state, [trace for arm in self._arms.values() for trace in arm if trace.last >= since]
 
     def metrics(self) -> list[Metric]:
         chain, differed = chain_report(self._scheduler), self._auditor.differed

@@ -9,9 +9,9 @@ import numpy as np
 from specrouter.engine.events import Stepped
 
 ARMS = ("speculative", "baseline")
-KEPT = 500  # Requests of each arm.
+KEPT = 2000  # Requests of each arm.
 
-_GAPS = 64  # Times between tokens kept for a request, spread evenly over it.
+_GAPS = 16  # Times between tokens kept for a request, spread evenly over it.
 _RESAMPLES = 200
 _FEWEST_FOR_INTERVAL = 5
 _PERCENTILES = (50, 95, 99)

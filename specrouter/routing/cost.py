@@ -12,6 +12,9 @@ from specrouter.routing.profile import Profile
 
 MAX_LENGTH = 32
 LENGTHS = np.arange(MAX_LENGTH + 1, dtype=float)
+# A drafter that catches up on a long text looks back only this far from each row. When it drafts,
+# it still sees all of that text.
+CATCH_UP_REACH = 512
 _INNER_LENGTHS = (1, 2, 3, 4, 6, 8)
 
 

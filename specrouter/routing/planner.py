@@ -8,7 +8,7 @@ import networkx as nx
 import numpy as np
 
 from specrouter.names import LOOKUPS, NGRAM, Chain
-from specrouter.routing.cost import MAX_LENGTH, Costs, Load, tokens_per_step
+from specrouter.routing.cost import CATCH_UP_REACH, MAX_LENGTH, Costs, Load, tokens_per_step
 from specrouter.routing.history import History
 from specrouter.routing.latency import Numbers
 from specrouter.routing.lengths import ConfidencePace, batch_cap, dsde_length
@@ -181,7 +181,9 @@ class Planner:
         """What computing `lag` rows adds to the model's next pass."""
         if lag <= 2:  # The usual lag, after a step whose every token was accepted.
             return 0.0
-        whole = self.profile.pass_ms(model, lag, 0, lag * max(lag / 2, context - lag / 2))
+        whole = self.profile.pass_ms(
+            model, lag, 0, lag * min(CATCH_UP_REACH, max(lag / 2, context - lag / 2))
+        )
         return float(whole - self.profile.pass_ms(model, 1))
 
     def _chances(self, s: Situation, lookup: str, confidences: list[float]) -> Numbers:

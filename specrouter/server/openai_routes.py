@@ -16,7 +16,7 @@ from specrouter.server.answering import Answer
 from specrouter.server.errors import AsciiJSON
 from specrouter.server.replies import Reply
 from specrouter.server.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from specrouter.server.translation import for_template, requests_of
+from specrouter.server.translation import for_template, refuse_unsupported, requests_of
 
 _MOST_TOKENS = 1 << 18  # For /tokenize and /detokenize, or the context if that is longer.
 
@@ -70,6 +70,7 @@ def tokenizer_routes(pool: Pool) -> APIRouter:
 
     @routes.post("/tokenize", response_model=openapi.Tokenized)
     def tokenize(body: TokenizeBody) -> Response:
+        refuse_unsupported(body)
         if body.messages and body.prompt is None:
             messages = list(map(for_template, body.messages))
             text = tokenizer.render_chat(messages, body.chat_template_kwargs)

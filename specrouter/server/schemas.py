@@ -150,6 +150,7 @@ class CompletionBody(GenerationBody):
     prompt: str | List[str] | List[StrictInt] | List[List[StrictInt]]
     max_tokens: Annotated[int, Field(ge=0)] | None = 16
     echo: bool = False
+    add_special_tokens: bool = True
     logprobs: Alternatives | None = None
 
 

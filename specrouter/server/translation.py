@@ -14,6 +14,7 @@ from specrouter.models.pool import Pool
 from specrouter.server import tools
 from specrouter.server.schemas import (
     MAX_CHOICES,
+    Body,
     ChatBody,
     CompletionBody,
     GenerationBody,
@@ -54,16 +55,22 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "truncate_prompt_tokens": (),
     "use_beam_search": (),
     "audio": (),
+    "add_generation_prompt": (True,),
 }
+
+
+def refuse_unsupported(body: Body) -> None:
+    for key, value in (body.model_extra or {}).items():
+        harmless = value is False and key != "add_generation_prompt"
+        if key in _UNSUPPORTED and not harmless and value not in _UNSUPPORTED[key]:
+            raise RequestError(f"{key} is not supported here; leave it out", key)
 
 
 def requests_of(
     body: CompletionBody | ChatBody, pool: Pool, scope: str, name: str
 ) -> list[Request]:
     """One for each choice, prompt by prompt."""
-    for key, value in (body.model_extra or {}).items():
-        if key in _UNSUPPORTED and value is not False and value not in _UNSUPPORTED[key]:
-            raise RequestError(f"{key} is not supported here; leave it out", key)
+    refuse_unsupported(body)
     settings = {k: v for k, v in vars(body).items() if k in _PASSED_ON and v is not None}
     settings["prediction"] = body.prediction and joined(body.prediction.content, "")
     if answer := _format_rule(body):
@@ -72,6 +79,7 @@ def requests_of(
         prompts = [_chat(body, pool, answer, settings)]
     else:
         prompts = prompts_of(body)
+        settings["add_special_tokens"] = body.add_special_tokens
         settings["logprobs"] = body.logprobs
         settings["prompt_logprobs"] = body.logprobs if body.echo else None
     if len(prompts) * body.n > MAX_CHOICES:

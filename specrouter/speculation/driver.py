@@ -1,6 +1,7 @@
 """Runs the work of many requests together, each model once for all who wait on it."""
 
 import time
+import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -19,10 +20,11 @@ class Call(NamedTuple):
     end: int
     wanted: int = 0
     branches: tuple[Branch, ...] = ()  # Each adds one more row, after the wanted ones.
+    reach: int = 0  # As in `Span`.
 
     def spans(self) -> list[Span]:
         own = self.sequence.span(self.model, self.end, self.wanted)
-        return [own, *map(self.sequence.branch_span, self.branches)]
+        return [own._replace(reach=self.reach), *map(self.sequence.branch_span, self.branches)]
 
 
 class Fetch(NamedTuple):
@@ -80,6 +82,7 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
         calls = [(call, call.spans()) for _, call in batch]
         logits = model.forward([span for _, spans in calls for span in spans])
     except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the failed pass's memory.
         if len(batch) == 1:
             batch[0][0].fail(error)
         else:

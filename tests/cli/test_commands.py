@@ -13,6 +13,7 @@ import pytest
 from specrouter import SpecRouter
 from specrouter.cli.app import main
 from specrouter.cli.flags import parse_size
+from tests.live import serve_process
 
 
 @pytest.fixture
@@ -106,6 +107,16 @@ def test_sizes():
     ]
 
 
+def test_a_key_from_the_environment_is_one_key_spaces_and_all(folder, monkeypatch):
+    monkeypatch.setenv("SPECROUTER_API_KEY", "my long secret")
+    with serve_process("--target", folder / "big") as (_, http):
+        replies = (
+            http.get("/v1/models", headers={"authorization": f"Bearer {key}"})
+            for key in ("my", "my long secret")
+        )
+        assert [reply.status_code for reply in replies] == [401, 200]
+
+
 def test_serve_answers_and_stops_cleanly(folder):
     command = [
         Path(sys.executable).with_name("specrouter"),
@@ -116,7 +127,7 @@ def test_serve_answers_and_stops_cleanly(folder):
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
+            url = next(line for line in server.stderr if line.startswith("Serving")).split()[3][:-1]
             reply = httpx.post(
                 f"{url}/completions", json={"prompt": "abc"}, trust_env=False, timeout=60
             )

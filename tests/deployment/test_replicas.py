@@ -9,9 +9,9 @@ import psutil
 import pytest
 from ray.cluster_utils import Cluster
 
-from specrouter import SpecRouter
+from specrouter import SetupError, SpecRouter
 from specrouter.server.replicas.balance import prefix_of, ranked
-from specrouter.server.replicas.cluster import private_ray
+from specrouter.server.replicas.cluster import private_ray, share_out
 from tests import tiny
 from tests.live import eventually, serve_process
 
@@ -36,12 +36,21 @@ def test_a_prefix_keeps_its_replica_until_that_is_overloaded_or_gone():
     assert turns("s", "a") == turns("s", "a", "b", "c") != turns("s", "b")
     assert turns("s" * 600, "a") == turns("s" * 600, "b")
     assert {prefix_of(body) for body in (b"", b"[]", b"{}", b'{"prompt": []}', b"\xff")} == {b""}
+    assert prefix_of(b'{"messages": []}') == b"[]"
     idle = dict.fromkeys(range(4), 0)
     assert {ranked(b"%d" % n, idle)[0] for n in range(50)} == set(idle)
     first, second, *_ = ranked(b"a", idle)
     assert ranked(b"a", idle | {first: 3})[0] == first
     assert ranked(b"a", idle | {first: 9})[0] == second
     assert ranked(b"a", {i: 0 for i in idle if i != first})[0] == second
+
+
+def test_replicas_share_out_only_what_is_free():
+    nodes = [{"CPU": 8, "GPU": 2}, {"CPU": 4}]
+    assert share_out(nodes, {"CPU": 12, "GPU": 2}, 2, None) == {"num_cpus": 4, "num_gpus": 1}
+    assert share_out(nodes, {"CPU": 7, "GPU": 1}, 2, None) == {"num_cpus": 3, "num_gpus": 0}
+    with pytest.raises(SetupError, match="too few free CPUs"):
+        share_out(nodes, {"CPU": 7}, 2, 4)
 
 
 @pytest.fixture(scope="module")

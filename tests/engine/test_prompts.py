@@ -31,6 +31,7 @@ FILES = {
             {"conversations": [{"from": "human", "value": t}, {"from": "gpt", "value": "No."}]}
             for t in ASKED
         ]
+        + [{"conversations": []}, {"conversations": [{"from": "gpt", "value": "No."}]}]
     ),
 }
 
@@ -50,6 +51,7 @@ def test_every_format_gives_the_same_prompts(tmp_path, name, encoding):
         (b'{"prompt": "a"}\n{"answer": "b"}', "line 2: no prompt here"),
         (b'{"prompt": "a"}\n{"prompt": 7}', "line 2: no prompt here"),
         (b'{"prompt": "a"}\n"caf\xe9"', "line 2: not UTF-8"),
+        (b'{"prompt": "a"\n{"prompt": "b"}', "line 1: not valid JSON"),
         (b"\n", "holds no prompts"),
     ],
 )

@@ -254,3 +254,16 @@ def test_scoring_a_prompt_holds_few_rows_of_logits_at_once(pool, monkeypatch):
     )
     assert [len(output.prompt_logprobs) for output in outputs] == [499, 499]
     assert max(wanted) == 128
+
+
+def test_one_bad_round_does_not_ban_a_drafter(pool, monkeypatch):
+    bench, chain = tiny.Bench(pool), {"chain": ["near", "big"]}
+    with monkeypatch.context() as patch:
+        patch.setattr(pool.models["near"].executor, "forward", lambda _: 1 / 0)
+        bench.run(
+            *(
+                build_request(pool, "ab", max_tokens=5, ignore_eos=True, speculation=chain)
+                for _ in range(4)
+            )
+        )
+    assert bench.run(ask(pool, speculation=chain))[0].metrics.drafted

@@ -2,7 +2,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specrouter.engine.checks import build_request
+from specrouter.engine.request import Request
 from specrouter.engine.text import TextStream
+from specrouter.models.tokenizer import Tokenizer
+from specrouter.speculation.sampling import Sampling
+from tests import tiny
 
 texts = st.text("ab €😀", max_size=20)
 
@@ -30,3 +34,20 @@ def test_only_half_a_character_and_the_start_of_a_stop_wait(pool):
 def test_special_tokens_are_shown_only_when_asked_for(pool):
     assert "".join(pieces(pool, "a<s>b")) == "ab"
     assert "".join(pieces(pool, "a<s>b", skip_special_tokens=False)) == "a<s>b"
+
+
+@given(st.lists(st.sampled_from([1, 2, 3, 4, 5, 5, 5, 6]), max_size=60))
+def test_whole_characters_never_wait_behind_broken_ones(tokens):
+    e2, x82, xac, xff = "âĤ¬ÿ"  # As byte-level vocabularies spell these bytes.
+    vocabulary = ["</s>", "<s>", "a", e2, e2 + x82, xac + e2 + x82, xff]
+    inner = tiny.Tokenizer(tiny.models.BPE({text: i for i, text in enumerate(vocabulary)}, []))
+    inner.decoder = tiny.decoders.ByteLevel()
+    words = Tokenizer(
+        tiny.PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>"), 7, frozenset()
+    )
+    stream, sent = TextStream(words, Request([2], 99, Sampling())), ""
+    for count, token in enumerate(tokens, 1):
+        sent += stream.push(token)
+        assert sent.startswith(words.decode(tokens[:count]).rstrip("\ufffd"))
+        assert len(stream._pending) < 8
+    assert sent + stream.flush() == words.decode(tokens)

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from accelerate.utils import check_device_map
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from specrouter import SetupError
 from specrouter.models.checkpoint import Checkpoint, Tensor
 from specrouter.models.layout import Layout
 from specrouter.models.pool_file import ModelSpec, PoolSpec
+from specrouter.models.torch.loading import spread
 
 GB = 10**9
 SHAPES = {"1b": (2048, 8192, 16, 32), "8b": (4096, 14336, 32, 32), "70b": (8192, 28672, 80, 64)}
@@ -94,3 +96,14 @@ def test_a_pool_that_does_not_fit_names_the_device(checkpoints):
 def test_a_missing_device_is_named_with_those_there_are(checkpoints):
     with pytest.raises(SetupError, match="no device 'cuda:1' here; use cpu, cuda:0 or auto"):
         lay_out(checkpoints, [80], ModelSpec("8b", "8b", device="cuda:0,cuda:1"))
+
+
+def test_a_spread_model_gets_layers_by_its_shares_and_everything_has_a_place(checkpoints):
+    [placement] = lay_out(checkpoints, [14, 8], "8b").placements
+    places = spread(placement)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(placement.checkpoint.config)
+    check_device_map(model, places)
+    second = [name for name, device in places.items() if device == "cuda:1"]
+    assert second == [f"model.layers.{index}" for index in range(20, 32)]
+    assert placement.shares["cuda:1"] == pytest.approx(12 * 0.218 / 8.03, abs=0.02)

@@ -168,3 +168,32 @@ def test_a_page_spoilt_by_another_model_does_not_reach_later_rows(
 def test_indices_from_python_are_checked(folder, change, cause):
     with pytest.raises(ValueError, match=cause):
         load(folder / "big", None).forward([Span([1], [0], [0], [0], 1)._replace(**change)])
+
+
+@every_set
+@pytest.mark.parametrize(
+    "shape", [{}, {"num_key_value_heads": 4}, {"kind": "mistral", "sliding_window": 9}]
+)
+def test_a_fork_has_the_bits_of_the_same_row_in_a_sequence(tmp_path, instruction_set, shape):
+    tiny.model(**shape).save_pretrained(tmp_path)
+    executor, places = load(tmp_path, instruction_set), [127, 128, 129, 131]
+    alone = [executor.forward([tiny.span([*TOKENS[:p], 7], 0, p + 1, PAGES, 1)]) for p in places]
+    own = executor.forward([tiny.span(TOKENS, 0, 132, PAGES, 1)])
+    forks = [
+        Span([7], [p], [(20 + i) * 16 + p % 16], [*PAGES[: p // 16], 20 + i], 1, PAGES[p // 16])
+        for i, p in enumerate(places)
+    ]
+    logits = executor.forward([tiny.span(TOKENS, 126, 132, PAGES, 1), *forks])
+    assert logits.tobytes() == np.concatenate([own, *alone]).tobytes()
+
+
+@every_set
+def test_a_short_reach_sees_the_first_page_and_the_latest_positions(tmp_path, instruction_set):
+    tiny.model(num_hidden_layers=1).save_pretrained(tmp_path)
+    executor = load(tmp_path, instruction_set)
+
+    def last_row(changed=None):
+        tokens = [(token + (place == changed)) % 258 for place, token in enumerate(TOKENS)]
+        return executor.forward([tiny.span(tokens, 0, 150, PAGES, 1)._replace(reach=32)]).tobytes()
+
+    assert [last_row(place) != last_row() for place in (15, 16, 111, 112, 148)] == [1, 0, 0, 1, 1]

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -104,17 +107,14 @@ def test_a_checkpoint_that_is_already_quantised_runs_on_torch(folder, tmp_path):
 def test_a_model_under_accelerates_hooks_runs(folder, tmp_path, monkeypatch):
     """With one device, a layer kept on disk stands in for a layer on a second GPU."""
     load = AutoModelForCausalLM.from_pretrained
-    parts = ["embed_tokens", "layers.0", "layers.2", "norm", "rotary_emb"]
-    spread = {f"model.{part}": "cpu" for part in parts} | {
-        "model.layers.1": "disk",
-        "lm_head": "cpu",
-    }
+    whole = tiny.pool_of(folder / "big").models["big"].placement
+    spread = loading.spread(replace(whole, shares={"cpu": 0.6, "disk": 0.4}))
     changes = {"device_map": spread, "offload_folder": tmp_path}
     monkeypatch.setattr(
         AutoModelForCausalLM, "from_pretrained", lambda *a, **k: load(*a, **k | changes)
     )
     pool = tiny.pool_of(folder / "big", backend="torch")
-    assert hasattr(pool.models["big"].executor.model.model.layers[1], "_hf_hook")
+    assert hasattr(pool.models["big"].executor.model.model.layers[2], "_hf_hook")
     assert greedy(pool, {"chain": ["ngram", "big"]}).token_ids == generated(tiny.model())
 
 
@@ -178,3 +178,25 @@ def test_running_out_of_memory_fails_only_the_request_that_does_not_fit(folder):
     with pytest.raises(EngineError, match="out of memory"):
         bench.output(long)
     bench.assert_no_leak()
+
+
+def test_a_device_that_is_full_for_a_while_does_not_stop_the_engine(folder):
+    with SpecRouter(target=folder / "big", backend="torch") as router:
+        model = router.pool.models["big"].executor.model
+        hook = model.register_forward_pre_hook(
+            Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory"))
+        )
+        with pytest.raises(EngineError, match="out of memory"):
+            router.generate("abc")
+        router.chain()  # The round is over.
+        hook.remove()
+        assert router.generate("abc", max_tokens=3).finish_reason
+
+
+def test_a_missing_tensor_is_never_made_up(tmp_path):
+    model = tiny.model()
+    weights = {
+        name: weight for name, weight in model.state_dict().items() if "1.mlp.up" not in name
+    }
+    with pytest.raises(SetupError, match=r"lacks the tensor model\.layers\.1\.mlp\.up_proj"):
+        tiny.pool_of(tiny.save(model, tmp_path, state_dict=weights), backend="torch")

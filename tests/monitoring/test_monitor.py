@@ -206,3 +206,20 @@ def test_a_bad_change_leaves_everything_as_it_was(pair, bad):
         1,
         [],
     )
+
+
+def test_a_client_that_names_a_poor_chain_cannot_trip_the_guard(pair):
+    bench = Watched(pair, guard=True)
+    report = bench.traffic(5, speculation={"chain": ["ngram", "big"]})
+    assert (report["zone"], bench.saved) == ("unknown", [])
+
+
+def test_the_arms_cover_the_same_time_and_the_same_settings(pair, monkeypatch):
+    monkeypatch.setattr("specrouter.monitoring.rollout.KEPT", 2)
+    bench = Watched(pair)
+    bench.traffic(1)
+    bench.monitor.change(share=0.5)
+    assert not bench.monitor.rollout()[1]
+    for ticket in (0.1, 0.9, 0.9, 0.1, 0.9):
+        bench.run(replace(build_request(pair, "abc", max_tokens=3), ticket=ticket))
+    assert [trace.speculates for trace in bench.monitor.rollout()[1]] == [True, False, False]

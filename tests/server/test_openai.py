@@ -117,6 +117,8 @@ def test_models_and_health(client, http, folder):
         {"stop_token_ids": list(range(258))},
         {"logprobs": 21},
         {"suffix": "x"},
+        {"add_generation_prompt": False},
+        {"stop_token_ids": [1] * 1025},
         {"tools": [{"type": "function"}]},
         {"logit_bias": dict.fromkeys(range(20000), 0)},
         {"guided_regex": "(a"},

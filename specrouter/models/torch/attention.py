@@ -70,7 +70,7 @@ def attend_in_turn(
         seen = stored[:, slots] if isinstance(slots, slice) else stored.index_select(1, slots)
         keys, values = seen.tensor_split([queries.shape[-1]], dim=-1)
         mixed.append(_attend(queries[:, rows], keys, values, visible, terms))
-    return torch.cat(mixed)
+    return torch.cat(mixed) if mixed[1:] else mixed[0].contiguous()
 
 
 class _Sight(NamedTuple):

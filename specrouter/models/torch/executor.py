@@ -12,13 +12,14 @@ from specrouter.models.executor import Array, Span
 from specrouter.models.placement import Placement
 from specrouter.models.torch import attention
 from specrouter.models.torch.batch import Batch, exact_shape, pack
-from specrouter.models.torch.graphs import Graphs, Recorder, cuda_recorder
+from specrouter.models.torch.graphs import BUCKETS, Graphs, Recorder, cuda_recorder
 from specrouter.models.torch.kv_store import KvStore
 from specrouter.models.torch.loading import load_model
 
 log = logging.getLogger(__name__)
 
 _GRAPH_QUERIES, _EAGER_QUERIES = 16, 64  # In one tile of the kernel.
+_MOST_EXPERT_ROWS = 2
 
 
 class TorchExecutor:
@@ -63,9 +64,11 @@ class TorchExecutor:
 
         def use_graphs(record: Recorder) -> None:
             context, tile = self._checkpoint.context, self._tile(_GRAPH_QUERIES)
+            # In a graph, transformers may copy an expert's weights for each row that uses it.
+            most = _MOST_EXPERT_ROWS if self._checkpoint.expert_parameters else BUCKETS[-1]
             with torch.inference_mode():
                 self.graphs = Graphs(
-                    self._run, record, self._input_device, context, self.store.spare, tile
+                    self._run, record, self._input_device, context, self.store.spare, tile, most
                 )
 
         if self._try("the attention kernel", use_kernel) and record:
@@ -87,8 +90,7 @@ class TorchExecutor:
         output = self.model(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
-            # Indices would have to be on the head's device, unless they are on the CPU.
-            logits_to_keep=batch.wanted if len(self._placement.shares) == 1 else batch.wanted.cpu(),
+            logits_to_keep=batch.wanted,
             use_cache=False,
             paging=lambda: paging,
         )

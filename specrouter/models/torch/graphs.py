@@ -23,9 +23,9 @@ def cuda_recorder(device: torch.device) -> Recorder:
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 run()  # Kernels compile, and libraries take their workspaces, outside the graph.
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=memory, stream=stream):
-                logits = run()
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool=memory, stream=stream):
+                    logits = run()
 
         def replay() -> torch.Tensor:
             graph.replay()
@@ -45,10 +45,14 @@ class Graphs:
         context: int,
         spare: int,
         tile: int,
+        most_rows: int,
     ) -> None:
         self._spare = spare
         self._shapes = [
-            Shape(rows, rows, copies, tile) for rows in BUCKETS for copies in (0, rows * PAGE_SIZE)
+            Shape(rows, rows, copies, tile)
+            for rows in BUCKETS
+            if rows <= most_rows
+            for copies in (0, rows * PAGE_SIZE)
         ]
         size = packed_size(self._shapes[-1], context)
         self._packed = torch.zeros(size, dtype=torch.long, device=device)

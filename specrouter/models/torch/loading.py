@@ -1,41 +1,74 @@
 """Loads a transformers model where, and at the precision that, its placement says."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, TorchAoConfig
+from transformers import AutoConfig, AutoModelForCausalLM, TorchAoConfig
 
+from specrouter.errors import SetupError
 from specrouter.models.placement import Placement
-
-_SPREAD_SLACK = 1.1  # Layers are whole, so a device may have to take more than its share.
 
 
 def load_model(placement: Placement) -> Any:
     """With transformers' plain attention, the only one that applies soft caps and sinks."""
-    spec, shares = placement.spec, placement.shares
+    spec, folder = placement.spec, placement.checkpoint.folder
+    config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     options: dict[str, Any] = {"device_map": {"": placement.device}}
-    if len(shares) > 1:
-        # transformers also keeps room for the largest layer on each device.
-        spare = 2 * placement.held_bytes / placement.layers
-        limits = {
-            d: int(s * _SPREAD_SLACK * placement.held_bytes + spare) for d, s in shares.items()
-        }
-        memory = {torch.device(d).index if "cuda" in d else d: size for d, size in limits.items()}
-        options = {"device_map": "auto", "max_memory": memory}
+    if spec.layers:
+        text = config.get_text_config()
+        text.num_hidden_layers = spec.layers
+        if getattr(text, "layer_types", None):
+            text.layer_types = text.layer_types[: spec.layers]
+    if len(placement.shares) > 1:
+        options["device_map"] = spread(placement)
     if spec.quantization != "none":
         options["quantization_config"] = TorchAoConfig(_recipe(spec.quantization, placement.device))
-    model = AutoModelForCausalLM.from_pretrained(
-        placement.checkpoint.folder,
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
         dtype=getattr(torch, spec.dtype),
         attn_implementation="eager",
         use_safetensors=True,
-        trust_remote_code=False,
+        output_loading_info=True,
         **options,
     )
-    if spec.layers:
-        stacks = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
-        del next(m for m in stacks if len(m) == placement.checkpoint.layers)[spec.layers :]
+    model, report = loaded
+    for name in sorted(report["missing_keys"]):  # transformers would make it up.
+        raise SetupError(f"it lacks the tensor {name}; download it again")
     return model.eval()
+
+
+def spread(placement: Placement) -> dict[str, str]:
+    """A device map that follows the shares. All but the layers go on the first device, so tokens
+    go in and logits come out there."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(placement.checkpoint.folder)
+        )
+    stacks = [(name, m) for name, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)]
+    path, layers = max(stacks, key=lambda stack: _size(stack[1]))
+    devices, steps = list(placement.shares), path.split(".")
+    places: dict[str, str] = {}
+    for depth, step in enumerate(steps):
+        parent = model.get_submodule(".".join(steps[:depth]))
+        parts = (
+            *parent.named_children(),
+            *parent.named_parameters(recurse=False),
+            *parent.named_buffers(recurse=False),
+        )
+        places |= {
+            ".".join([*steps[:depth], name]): devices[0] for name, _ in parts if name != step
+        }
+    ends, done = list(accumulate(placement.shares.values())), _size(model) - _size(layers)
+    for index, layer in enumerate(layers):
+        middle, done = (done + _size(layer) / 2) / _size(model), done + _size(layer)
+        places[f"{path}.{index}"] = devices[sum(end < middle for end in ends)]
+    return places
+
+
+def _size(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def _recipe(quantization: str, device: str) -> Any:

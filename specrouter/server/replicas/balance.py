@@ -14,7 +14,7 @@ def prefix_of(body: bytes) -> bytes:
         prompt = fields.get("prompt") or fields["messages"]
     except (ValueError, KeyError, AttributeError):
         return b""
-    if isinstance(prompt, list) and isinstance(prompt[0], dict):
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
         # Later turns come after the first user message, and must not move the conversation.
         roles = [isinstance(turn, dict) and turn.get("role") == "user" for turn in prompt]
         prompt = prompt[: roles.index(True) + 1 if any(roles) else None]

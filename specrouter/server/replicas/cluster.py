@@ -2,9 +2,10 @@
 
 import logging
 import os
-import secrets
 import site
+import socket
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -16,6 +17,8 @@ from specrouter.models import machine
 from specrouter.server.replicas.replica import Recipe, Replica
 
 log = logging.getLogger(__name__)
+
+_SETTLE_S = 1  # For Ray to count resources as free again.
 
 
 @contextmanager
@@ -43,7 +46,7 @@ def private_ray() -> Iterator[None]:
 
 
 @contextmanager
-def deployed(recipe: Recipe, count: int, address: str | None) -> Iterator[list[Any]]:
+def deployed(recipe: Recipe, count: int, address: str | None, port: int) -> Iterator[list[Any]]:
     """A handle for each replica. Ray Serve starts a replica again when it dies."""
     with ExitStack() as stack:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -71,15 +74,18 @@ def deployed(recipe: Recipe, count: int, address: str | None) -> Iterator[list[A
         stack.callback(ray.shutdown)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
 
-        resources = _share_out(
-            [node["Resources"] for node in ray.nodes() if node["Alive"]],
-            count,
-            recipe.options.threads,
-        )
-        recipe = replace(recipe, options=replace(recipe.options, threads=resources["num_cpus"]))
-        log.info("Starting %d replicas, each with %s", count, resources)
         quiet = {"log_level": "ERROR", "enable_access_log": False}
         serve.start(proxy_location="Disabled", logging_config=quiet)
+        # A server that was killed left its replicas behind, under the same names.
+        prefix = f"specrouter-{socket.gethostname()}-{port}-"
+        for name in [name for name in serve.status().applications if name.startswith(prefix)]:
+            serve.delete(name)
+            time.sleep(_SETTLE_S)
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        resources = share_out(nodes, ray.available_resources(), count, recipe.options.threads)
+        recipe = replace(recipe, options=replace(recipe.options, threads=resources["num_cpus"]))
+        log.info("Starting %d replicas, each with %s", count, resources)
         deployment = serve.deployment(
             Replica,
             ray_actor_options=resources,
@@ -89,7 +95,7 @@ def deployed(recipe: Recipe, count: int, address: str | None) -> Iterator[list[A
             graceful_shutdown_timeout_s=5,
             logging_config=quiet,
         )
-        names = [f"specrouter-{run}-{i}" for run in [secrets.token_hex(4)] for i in range(count)]
+        names = [f"{prefix}{index}" for index in range(count)]
         for name in names:
             stack.callback(serve.delete, name)
         try:
@@ -106,18 +112,22 @@ def deployed(recipe: Recipe, count: int, address: str | None) -> Iterator[list[A
         yield handles
 
 
-def _share_out(nodes: list[dict[str, float]], count: int, threads: int | None) -> dict[str, int]:
-    """Equal parts of the cluster, each within one node."""
+def share_out(
+    nodes: list[dict[str, float]], free: dict[str, float], count: int, threads: int | None
+) -> dict[str, int]:
+    """Equal parts of what is free, each within one node."""
 
     def most(resource: str) -> int:
         sizes = [int(node.get(resource, 0)) for node in nodes]
         fitting = (
-            each for each in range(max(sizes), 0, -1) if sum(s // each for s in sizes) >= count
+            each
+            for each in range(int(free.get(resource, 0)) // count, 0, -1)
+            if sum(s // each for s in sizes) >= count
         )
         return next(fitting, 0)
 
     if most("CPU") < (threads or 1):
         raise SetupError(
-            f"the cluster has too few CPUs for {count} replicas; lower --replicas or --threads"
+            f"the cluster has too few free CPUs for {count} replicas; lower --replicas or --threads"
         )
     return {"num_cpus": threads or most("CPU"), "num_gpus": most("GPU")}

@@ -42,6 +42,7 @@ class Replica:
         self._router = SpecRouter(recipe.pool, **vars(recipe.options))
         self._engine = OneEngine(self._router, Settings(), save=lambda _: None)
         self._revision = -1
+        self._adopting = asyncio.Lock()
         self._app = FastAPI(openapi_url=None)
         errors.install(self._app)
         self._app.include_router(client_routes(self._router, recipe.names, recipe.request_timeout))
@@ -54,9 +55,10 @@ class Replica:
         """Says whether the guard has tripped here since that revision."""
         self.check_health()
         number, settings = revision
-        if number > self._revision:
-            self._revision = number
-            await self._engine.call(lambda _: self._engine.monitor.adopt(settings))
+        async with self._adopting:
+            if number > self._revision:
+                await self._engine.call(lambda _: self._engine.monitor.adopt(settings))
+                self._revision = number
         return number == self._revision and self._engine.monitor.tripped and settings.share > 0
 
     async def refusal(self, settings: Settings) -> tuple[str, str | None] | None:

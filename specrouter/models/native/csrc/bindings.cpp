@@ -56,12 +56,12 @@ void assemble(Model* self, std::shared_ptr<Cpu> cpu, std::shared_ptr<KvStore> st
 }
 
 Logits forward(Model& model,
-               std::vector<std::tuple<Indices, Indices, Indices, Indices, int, int>> batch) {
+               std::vector<std::tuple<Indices, Indices, Indices, Indices, int, int, int>> batch) {
   std::vector<Span> spans;
   size_t rows = 0;
-  for (auto& [tokens, positions, slots, pages, wanted, fork] : batch) {
+  for (auto& [tokens, positions, slots, pages, wanted, fork, reach] : batch) {
     spans.push_back({std::move(tokens), std::move(positions), std::move(slots), std::move(pages),
-                     wanted, fork});
+                     wanted, fork, reach});
     rows += wanted;
   }
   std::unique_ptr<float[]> logits;

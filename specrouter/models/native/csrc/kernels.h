@@ -38,12 +38,14 @@ struct Product {
   size_t prefetch_step;
 };
 
-// Queries of one sequence that read the same KV head. In a page, that head holds float16 keys as
-// [dim][position] and then values as [position][dim].
+// Queries of one sequence and its branches that read the same KV head. In a page, that head holds
+// float16 keys as [dim][position] and then values as [position][dim].
 struct Attention {
   const uint16_t* head;  // The head's place in page 0.
   size_t page_stride;
-  const int* pages;
+  const int* pages[kQueryTile];
+  int shared;   // The pages, from the first, that are the same for every query.
+  int skipped;  // Pages after the first that are passed over. Positions are counted without them.
   int dim, count;
   float scale;
   const float* queries[kQueryTile];

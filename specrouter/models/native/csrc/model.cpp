@@ -71,6 +71,7 @@ void Model::check(const Span& span) const {
   require(span.positions.size() == rows && span.slots.size() == rows,
           "a span needs one position and one slot per token");
   require(span.wanted >= 0 && size_t(span.wanted) <= rows, "more rows are wanted than were given");
+  require(span.reach >= 0, "a span's reach is negative");
   require(below(span.tokens, weights_.embedding->outputs()), "a token is outside the vocabulary");
   require(below(span.pages, store_->pages) && span.fork < store_->pages,
           "a page is outside the KV store");
@@ -146,16 +147,23 @@ void Model::keep_wanted_rows() {
 }
 
 void Model::attend(int layer) {
-  // For one KV head, query i is head i % group of row i / group. A tile stays within one span.
+  // For one KV head, query i is head i % group of row i / group. A tile stays within one span and
+  // the forks that follow it.
   int dim = store_->dim, group = heads_ / store_->heads, queries = int(rows_.size()) * group;
   int window = weights_.layers[layer].window;
-  std::vector<int> starts;
+  std::vector<int> starts, shared;
   size_t longest = 0;
   for (int i = 0; i < queries; ++i) {
-    const Row& row = rows_[i / group];
-    longest = std::max(longest, size_t(row.position) + 1);
-    if (i == 0 || i - starts.back() == kQueryTile || row.span != rows_[(i - 1) / group].span) {
+    const Span& span = *rows_[i / group].span;
+    longest = std::max(longest, size_t(rows_[i / group].position) + 1);
+    bool follows = i > 0 && &span == rows_[(i - 1) / group].span;
+    if (i == 0 || i - starts.back() == kQueryTile || !(follows || span.fork >= 0)) {
       starts.push_back(i);
+      shared.push_back(int(span.pages.size()));
+    } else if (!follows) {
+      const std::vector<int>& first = rows_[starts.back() / group].span->pages;
+      auto same = std::ranges::mismatch(first, span.pages).in1 - first.begin();
+      shared.back() = std::min(shared.back(), int(same));
     }
   }
   int tiles = int(starts.size());
@@ -168,16 +176,24 @@ void Model::attend(int layer) {
     Attention a{};
     a.head = store_->head(0, layer, head);
     a.page_stride = store_->page_stride();
-    a.pages = rows_[first / group].span->pages.data();
+    a.shared = shared[task % tiles];
     a.dim = dim;
     a.count = starts[task % tiles + 1] - first;
     a.scale = 1.0f / std::sqrt(float(dim));
     a.scores = scores + thread * scratch;
+    if (int reach = window ? 0 : rows_[first / group].span->reach) {
+      int earliest = rows_[first / group].position;
+      for (int q = 1; q < a.count; ++q) {
+        earliest = std::min(earliest, rows_[(first + q) / group].position);
+      }
+      a.skipped = std::max(0, (earliest - reach) / kPageSize - 1);
+    }
     for (int q = 0; q < a.count; ++q) {
       int row = (first + q) / group, column = (head * group + (first + q) % group) * dim;
       a.queries[q] = qkv_.data<float>() + row * qkv_stride() + column;
       a.out[q] = mixed_.data<float>() + row * query_width() + column;
-      a.lengths[q] = rows_[row].position + 1;
+      a.pages[q] = rows_[row].span->pages.data();
+      a.lengths[q] = rows_[row].position + 1 - a.skipped * kPageSize;
       a.starts[q] = window ? std::max(0, a.lengths[q] - window) : 0;
     }
     cpu_->kernels.attend(a);

@@ -28,9 +28,10 @@ struct Weights {
 // The rows of one sequence. Row i writes its keys and values to slots[i] and attends to positions
 // [0, positions[i]] of `pages`. Logits come back for the last `wanted` rows. If `fork` is a page,
 // the first row's page starts as a copy of it, with what earlier spans of the batch wrote there.
+// Unless `reach` is 0, a row need see only the first page and the last `reach` positions.
 struct Span {
   std::vector<int> tokens, positions, slots, pages;
-  int wanted, fork;
+  int wanted, fork, reach;
 };
 
 class Model {
