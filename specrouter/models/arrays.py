@@ -7,6 +7,8 @@ import numpy as np
 
 from specrouter.models.executor import Array
 
+_TAIL = 9  # Tokens this far below the greatest logit hold next to nothing.
+
 
 def namespace(array: Array) -> Any:
     """numpy or torch. Callers keep to the functions that the two spell alike."""
@@ -75,3 +77,17 @@ def top(rows: Array, count: int) -> tuple[Array, Array]:
         tokens[:, place] = rest.argmax(-1)
         rest[np.arange(len(rows)), tokens[:, place]] = -np.inf
     return np.take_along_axis(rows, tokens, -1), tokens
+
+
+def top_of_softmax(rows: Array, count: int) -> tuple[Array, Array]:
+    """About `top(softmax(rows), count)`: the far tail may be left out."""
+    if not isinstance(rows, np.ndarray):
+        return top(softmax(rows), count)
+    chances, tokens = np.zeros((len(rows), count), np.float32), np.zeros((len(rows), count), int)
+    for i, row in enumerate(rows):
+        largest = row.max()
+        near = (row > largest - _TAIL).nonzero()[0]
+        weights = np.exp(row[near] - largest)
+        best = np.argsort(-weights)[:count]
+        chances[i, : len(best)], tokens[i, : len(best)] = weights[best] / weights.sum(), near[best]
+    return chances, tokens

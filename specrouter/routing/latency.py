@@ -1,6 +1,7 @@
 """A model's time for one pass, by rows and by context."""
 
 import math
+from bisect import bisect
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -37,7 +38,14 @@ class Latency:
     def predict(
         self, rows: Numbers | int, context: float = 0, scores: Numbers | float = 0
     ) -> Numbers:
-        base = np.interp(rows, ROWS, self.by_rows) * np.maximum(1, rows / ROWS[-1])
+        if isinstance(rows, int):  # Each pass asks for this, and numpy is slow with one number.
+            below, past = _place(rows)
+            base: Numbers | float = (1 - past) * self.by_rows[below] + past * self.by_rows[
+                below + 1
+            ]
+            base *= max(1, rows / ROWS[-1])
+        else:
+            base = np.interp(rows, ROWS, self.by_rows) * np.maximum(1, rows / ROWS[-1])
         return np.asarray(base + self.per_context * context + self.per_score * scores)
 
     def observe(self, shape: Shape, ms: float) -> float:
@@ -48,7 +56,7 @@ class Latency:
         def factor(part: float, rate: float = _SHAPE_RATE) -> float:
             return math.exp(error * (_LEVEL_RATE + rate * math.sqrt(part / predicted)))
 
-        place = float(np.interp(shape.rows, ROWS, range(len(ROWS))))
+        place = sum(_place(shape.rows))
         nearest, base = round(place), float(self.predict(shape.rows))
         curve = [t * factor(base * max(0, 1 - abs(i - place))) for i, t in enumerate(self.by_rows)]
         self.by_rows = [
@@ -57,3 +65,9 @@ class Latency:
         self.per_context *= factor(self.per_context * shape.context, _CONTEXT_RATE)
         self.per_score *= factor(self.per_score * shape.scores, _CONTEXT_RATE)
         return error
+
+
+def _place(rows: int) -> tuple[int, float]:
+    """The index in ROWS that these rows have reached, and how far they are towards the next."""
+    below = min(bisect(ROWS, rows), len(ROWS) - 1) - 1
+    return below, min(1, (rows - ROWS[below]) / (ROWS[below + 1] - ROWS[below]))

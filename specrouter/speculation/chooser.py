@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from specrouter.kv.sequence import Branch
-from specrouter.models.arrays import beside, namespace, top
+from specrouter.models.arrays import beside, namespace, top_of_softmax
 from specrouter.models.executor import Array
 from specrouter.speculation.divergence import Divergence, divergences
 from specrouter.speculation.driver import Fetch, Work
@@ -50,7 +50,7 @@ class Chooser:
             chosen = self.rule.choose(scores, positions, below)
             groups = [[logits.max(), chosen], [], [], []]
             if drafting:
-                groups[1] += top(self.rule.beliefs(scores, positions), 1 + _RUNNERS_UP)
+                groups[1] += top_of_softmax(self.rule.leads(scores, positions), 1 + _RUNNERS_UP)
             elif self.logprobs is not None:
                 groups[2] += measure_logprobs(logits, chosen, self.logprobs)
             if measured:

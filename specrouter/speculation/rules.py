@@ -18,8 +18,8 @@ class Rule(Protocol):
     def choose(self, scores: Array, positions: list[int], below: Sequence[Proposal]) -> Array:
         """Each row's token. `below` are for the first rows, and are accepted if the same."""
 
-    def beliefs(self, scores: Array, positions: list[int]) -> Array:
-        """A drafter's confidence, for each token, that the next level will choose it."""
+    def leads(self, scores: Array, positions: list[int]) -> Array:
+        """Their softmax is a drafter's confidence that the next level will choose each token."""
 
     def forget(self, committed: int) -> None:
         """Drops what is kept for positions below `committed`."""
@@ -40,11 +40,13 @@ class SharedNoise:
     def choose(self, scores: Array, positions: list[int], below: Sequence[Proposal]) -> Array:
         return self._noisy(scores, positions).argmax(-1)
 
-    def beliefs(self, scores: Array, positions: list[int]) -> Array:
+    def leads(self, scores: Array, positions: list[int]) -> Array:
         # On the scale of logits, the winner's lead says how large an error it would survive.
-        if not self._sampling.greedy:
-            scores = self._noisy(scores, positions) * self._sampling.temperature
-        return softmax(scores)
+        if self._sampling.greedy:
+            return scores
+        noisy = self._noisy(scores, positions)
+        noisy *= self._sampling.temperature
+        return noisy
 
     def forget(self, committed: int) -> None:
         self._noise = {key: noise for key, noise in self._noise.items() if key[0] >= committed}
@@ -56,7 +58,9 @@ class SharedNoise:
         for key in keys:
             if key not in self._noise:
                 self._noise[key] = gumbel(key_of(*self._stream, key[0]), scores[0])
-        return scores + namespace(scores).stack([self._noise[key] for key in keys])
+        noisy = namespace(scores).stack([self._noise[key] for key in keys])
+        noisy += scores
+        return noisy
 
 
 class Classical:
@@ -88,8 +92,8 @@ class Classical:
         noise = xp.stack([gumbel(self._fresh(), p[0]) for _ in positions])
         return xp.where(accepted, tokens, (residual * xp.exp(noise)).argmax(-1))
 
-    def beliefs(self, scores: Array, positions: list[int]) -> Array:
-        return softmax(scores)
+    def leads(self, scores: Array, positions: list[int]) -> Array:
+        return scores
 
     def forget(self, committed: int) -> None:
         pass

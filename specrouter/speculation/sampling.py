@@ -63,7 +63,11 @@ class Sampler:
                 if penalised:
                     self._penalise(own, [*tokens[: row.position], row.token])
                 self._forbid(own, tokens, row)
-        return logits if s.greedy else self._filtered((logits - peak(logits)) / s.temperature)
+        if s.greedy:
+            return logits
+        scores = logits - peak(logits)
+        scores /= s.temperature
+        return self._filtered(scores)
 
     def _penalise(self, logits: Array, before: list[int]) -> None:
         s = self.sampling
