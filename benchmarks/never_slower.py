@@ -17,7 +17,8 @@ from specrouter.models.pool_file import choose_pool
 
 # A file to rewrite: one of the project's own.
 FILE = Path(__file__).parent.parent / "specrouter" / "engine" / "queue.py"
-CASES = ["load", "random", "rewrite", "useless"]
+BATCHES = {1: 6, 4: 3, 16: 2}  # How many of each size.
+CASES = [*map(str, BATCHES), "random", "rewrite", "useless"]
 
 
 def compare(race: Race, label: str, batches: list[list[Prompt]], **settings: Any) -> None:
@@ -34,18 +35,17 @@ def compare(race: Race, label: str, batches: list[list[Prompt]], **settings: Any
     )
 
 
-def main(prompts: Path, case: list[str] = CASES, max_tokens: int = 48, seed: int = 1) -> None:
+def main(prompts: Path, case: list[str] = CASES, max_tokens: int = 40, seed: int = 1) -> None:
     mixed: list[Prompt] = [sample.messages for sample in by_kind(prompts, 6, seed)]
     spec, options = choose_pool("smollm2", None, ()), Options(kv_memory=10 << 30)
     print("| Case | Tokens | Off, tokens/s | auto ÷ off | Cap on ÷ off |")
     if set(case) - {"useless"}:
         race = Race(load_pool(spec, options))
-        if "load" in case:
-            for size, count in ((1, 6), (4, 3), (16, 2)):
-                batches = [mixed[i * size : (i + 1) * size] for i in range(count)]
-                for temperature in (0, 0.8, 1.5):
-                    label = f"{size} at once, temperature {temperature}"
-                    compare(race, label, batches, temperature=temperature, max_tokens=max_tokens)
+        for size in (size for size in BATCHES if str(size) in case):
+            batches = [mixed[i * size : (i + 1) * size] for i in range(BATCHES[size])]
+            for temperature in (0, 0.8, 1.5):
+                label = f"{size} at once, temperature {temperature}"
+                compare(race, label, batches, temperature=temperature, max_tokens=max_tokens)
         if "random" in case:
             rng, size = random.Random(seed), race.pool.checkpoint.vocabulary
             noise: list[list[Prompt]] = [[rng.choices(range(size), k=128)] for _ in range(4)]

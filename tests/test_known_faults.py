@@ -187,3 +187,10 @@ def test_13_a_reader_that_leaves_stops_its_generation(folder):
 def test_14_a_bad_prompt_never_reaches_the_engine(pool, prompt):
     with pytest.raises(RequestError):
         build_request(pool, prompt)
+
+
+def test_10_logprobs_come_before_temperature_penalties_and_filters(pool):
+    settings = {"temperature": 0.5, "top_k": 3, "frequency_penalty": 1, "logit_bias": {9: 4}}
+    output = answer(pool, CHAIN, [5], **settings)
+    scored = answer(pool, "off", [5, *output.token_ids], max_tokens=0, prompt_logprobs=2)
+    assert output.logprobs == scored.prompt_logprobs

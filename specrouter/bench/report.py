@@ -61,10 +61,8 @@ def _plots(rows: list[Row], turns: Sequence[Turn], traffics: list[str]) -> Itera
     first = [row for row in sound if row["traffic"] == traffics[0]]
     if not first:
         return
-    axes, kinds = (
-        _axes(f"Speed-up by kind of prompt, {traffics[0]}", "", "Speed-up"),
-        list(first[0]["speedup_by_kind"]),
-    )
+    axes = _axes(f"Speed-up by kind of prompt, {traffics[0]}", "", "Speed-up")
+    kinds = list(first[0]["speedup_by_kind"])
     for place, row in enumerate(first):
         heights = [(row["speedup_by_kind"][kind] or [0])[0] for kind in kinds]
         axes.bar(

@@ -16,7 +16,6 @@ from specrouter.models.executor import Array
 from specrouter.names import NGRAM, PREDICTION
 from specrouter.routing.agreement import band
 from specrouter.routing.history import History
-from specrouter.routing.planner import Plan
 from specrouter.routing.profile import Profile
 from specrouter.speculation.chooser import Chooser
 from specrouter.speculation.driver import Fetch, Work
@@ -57,7 +56,6 @@ class Generation:
         self.arrived = time.monotonic()
         self.prefilled = 0  # Rows of the prompt that the target computed: the rest were cached.
         self.unreported_ms = 0.0  # Its share of the passes since its last step.
-        self.plan = Plan(())  # For the step under way.
         self._listener = listener
         self._text = text
         self._metrics = Metrics()
@@ -125,10 +123,8 @@ class Generation:
         parts, tokens, reason = [], [], None
         for proposal in step.chosen:
             tokens.append(proposal.token)
-            ends, may_stop = (
-                tokens[-1] in request.end_tokens,
-                before + len(tokens) >= request.sampling.min_tokens,
-            )
+            ends = tokens[-1] in request.end_tokens
+            may_stop = before + len(tokens) >= request.sampling.min_tokens
             parts.append((proposal.proposer, "" if ends else self._text.push(tokens[-1], may_stop)))
             if ends or self._text.stopped:
                 reason = "stop"

@@ -1,7 +1,8 @@
 """Which requests run, which wait, and who gives way when KV pages run out."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from specrouter.engine.generation import Generation
 
@@ -18,6 +19,9 @@ class Queue:
 
     def __bool__(self) -> bool:
         return bool(self.running or self.waiting)
+
+    def __iter__(self) -> Iterator[Generation]:
+        return chain(self.running, self.waiting)
 
     def admit(self) -> bool:
         """Starts waiting requests. False if one must wait for pages to hold its tokens."""
@@ -43,7 +47,7 @@ class Queue:
 
     def sweep(self) -> list[Generation]:
         """Forgets the requests that have ended, and returns them."""
-        ended = [generation for generation in (*self.running, *self.waiting) if generation.finished]
+        ended = [generation for generation in self if generation.finished]
         if ended:
             self.running = [generation for generation in self.running if not generation.finished]
             self.waiting = deque(g for g in self.waiting if not g.finished)

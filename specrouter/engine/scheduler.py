@@ -1,13 +1,12 @@
 """One round of the engine: schedule, run, commit."""
 
-import logging
-from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 
 from specrouter.engine.activity import Activity
 from specrouter.engine.budget import Budget
 from specrouter.engine.events import Chore, Observer, Stepped
+from specrouter.engine.failures import Failures
 from specrouter.engine.generation import Generation, Listener
 from specrouter.engine.meter import Meter
 from specrouter.engine.options import Options
@@ -16,7 +15,6 @@ from specrouter.engine.probe import Prober
 from specrouter.engine.queue import Queue
 from specrouter.engine.request import Output, Request
 from specrouter.engine.text import TextStream
-from specrouter.errors import EngineError, first_line, is_out_of_memory
 from specrouter.kv.sequence import KvCache, Sequence
 from specrouter.models.pool import Pool
 from specrouter.routing.cost import CATCH_UP_REACH, MAX_LENGTH, Load
@@ -27,12 +25,8 @@ from specrouter.speculation import driver
 from specrouter.speculation.driver import Call, Job, Work
 from specrouter.speculation.step import Step
 
-log = logging.getLogger(__name__)
-
 _USUAL_LAG = 2 * MAX_LENGTH  # A lag up to this rides along with a drafter's call, unbudgeted.
 _MEASURE_EVERY = 8  # Rounds between measurements of divergence.
-_STRIKES = 3  # Rounds in a row in which a drafter fails, after which it is not used
-_PARDON_EVERY = 5000  # until the next of these rounds.
 
 
 @dataclass
@@ -69,13 +63,11 @@ class Scheduler:
         self.prober = Prober(pool, self.cache, profile, self._meter.timed)
         self.chores: list[Chore] = [self.prober]
         self.observers: list[Observer] = []
-        self._strikes = Counter[str]()
+        self._failures = Failures(pool, cache)
         self._rounds = 0
 
     def add(self, request: Request, listener: Listener) -> None:
-        self.cancel(
-            {g.request for g in (*self.queue.running, *self.queue.waiting) if g.request.background}
-        )
+        self.cancel({g.request for g in self.queue if g.request.background})
         scope = request.scope if self.options.prefix_cache else request.family
         # A cached page has no logits to score, and an audit must not take the answer's own pages.
         if request.prompt_logprobs is not None or request.background:
@@ -90,7 +82,7 @@ class Scheduler:
             self._sweep(generation)
 
     def cancel(self, requests: set[Request]) -> None:
-        for generation in (*self.queue.running, *self.queue.waiting):
+        for generation in self.queue:
             if generation.request in requests:
                 generation.end("cancelled")
         self._sweep()
@@ -100,8 +92,6 @@ class Scheduler:
         began = self.profile.observed_ms
         self._rounds += 1
         self._meter.reset()
-        if self._rounds % _PARDON_EVERY == 0:
-            self._strikes.clear()
         if not self.queue.admit():
             self.prober.abandon()
             self.queue.admit()
@@ -113,17 +103,14 @@ class Scheduler:
             generation = work.generation
             generation.unreported_ms += self._meter.ms[generation.sequence]
             if job.error:
-                self._recover(generation, job.call, job.error)
+                self._failures.recover(generation, job.call, job.error)
             elif work.step:
                 self._commit(generation, work.step, load, spent)
             else:
                 generation.sequence.commit()
                 if not (generation.remaining or generation.unscored):
                     generation.finish(Output("", [], "length"))
-        failed = (
-            job.call.model for job in jobs if job.call and not isinstance(job.error, EngineError)
-        )
-        self._strikes.update(set(failed))
+        self._failures.end_round(self._rounds)
         self._sweep()
         self.prober.earn(spent)
         if self.queue and self.prober.is_due(idle=False):
@@ -163,10 +150,8 @@ class Scheduler:
         if rows == sequence.lag(target):
             return _Work(generation, [], self._step(generation, Plan((target,))))
         end = sequence.computed[target] + rows
-        call = Call(
-            sequence, target, end, max(0, generation.unscored - (len(sequence.tokens) - 1 - end))
-        )
-        return _Work(generation, [call], None) if rows else None
+        to_score = max(0, generation.unscored - (len(sequence.tokens) - 1 - end))
+        return _Work(generation, [Call(sequence, target, end, to_score)], None) if rows else None
 
     def _decode(self, generation: Generation, plan: Plan, budget: Budget) -> _Work:
         """While a drafter is too far behind to catch up in this round, the target goes on alone."""
@@ -177,9 +162,8 @@ class Scheduler:
                     if rows := min(budget.afford(model, sequence), sequence.lag(model) - 1):
                         calls += self._chunks(sequence, model, rows)
                     if sequence.lag(model) - rows > _USUAL_LAG:
-                        return _Work(
-                            generation, calls, self._step(generation, Plan(plan.chain[-1:]))
-                        )
+                        plan = Plan(plan.chain[-1:])
+                        break
         return _Work(generation, calls, self._step(generation, plan))
 
     @staticmethod
@@ -190,12 +174,12 @@ class Scheduler:
 
     def _situation(self, generation: Generation) -> Situation:
         sequence = generation.sequence
-        reach = len(sequence.tokens) + min(MAX_LENGTH, generation.remaining - 1)
+        needed = len(sequence.tokens) + min(MAX_LENGTH, generation.remaining - 1)
         drafters = list(self.pool.models)[:-1]
         unusable = generation.failed_drafters | {
             name
             for name in drafters
-            if self.pool.models[name].context < reach or self._strikes[name] >= _STRIKES
+            if self.pool.models[name].context < needed or self._failures.is_banned(name)
         }
         wish = self.policy.decide(generation.request, self.pool.target, unusable)
         if wish.chain is None or (len(wish.chain) > 1 and wish.chain[0] in generation.lookups):
@@ -212,7 +196,6 @@ class Scheduler:
         )
 
     def _step(self, g: Generation, plan: Plan) -> Step:
-        g.plan = plan
         measure = self.planner.policy == "dsde" or self._rounds % _MEASURE_EVERY == 2
         return Step(g.sequence, g.chooser, g.lookups, plan.chain, plan.lengths, plan.pace, measure)
 
@@ -226,12 +209,9 @@ class Scheduler:
         return self.queue.reserve(work.generation, models, length)
 
     def _commit(self, generation: Generation, step: Step, load: Load, round_ms: float) -> None:
-        wish, first = (
-            self.policy.decide(generation.request, self.pool.target),
-            not generation.produced,
-        )
-        for model in step.chain:
-            del self._strikes[model]
+        wish = self.policy.decide(generation.request, self.pool.target)
+        first = not generation.produced
+        self._failures.forgive(step.chain)
         generation.learn(step, self.profile)
         tokens = generation.commit(step)
         if generation.request.background:
@@ -251,31 +231,3 @@ class Scheduler:
         for generation in (*self.queue.sweep(), *others):
             for observer in () if generation.request.background else self.observers:
                 observer.ended(generation)
-
-    def _recover(self, generation: Generation, call: Call | None, error: Exception) -> None:
-        """A request goes on without a drafter that failed. Any other failure is its own end."""
-        if isinstance(error, EngineError):
-            generation.fail(error)
-        elif call and call.model != self.pool.target:
-            log.warning("Drafter %s drops out of a request: %s", call.model, first_line(error))
-            generation.failed_drafters.add(call.model)
-            generation.sequence.restart_step()
-        else:
-            log.error("A request failed", exc_info=error)
-            generation.fail(EngineError(f"generation failed: {first_line(error)}"))
-            self._check_target()
-
-    def _check_target(self) -> None:
-        """A target that cannot even compute one token has lost its device: the engine must stop."""
-        sequence = Sequence(self.cache, [0], None)
-        try:
-            if sequence.reserve([self.pool.target], 1):
-                logits = self.pool.models[self.pool.target].forward(
-                    [sequence.span(self.pool.target, 1, 1)]
-                )
-                float(logits.max())
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        finally:
-            sequence.release()

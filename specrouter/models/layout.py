@@ -99,7 +99,7 @@ class Layout:
         if wanted == "native" and why_not:
             raise SetupError(f"{spec.name} cannot run natively: {why_not}; use the torch back end")
         if wanted == "auto" and why_not and devices == ["cpu"]:
-            log.info("%s runs on torch, which is slower on a CPU: %s", spec.name, why_not)
+            log.info("%s runs on torch, several times slower on a CPU: %s", spec.name, why_not)
         chosen = on_torch if wanted == "torch" or why_not else _decided(spec, checkpoint, "native")
         if _lacks_torchao(chosen):
             raise SetupError(f"quantising {spec.name} on torch needs torchao; pip install torchao")

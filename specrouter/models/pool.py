@@ -92,10 +92,8 @@ class Pool:
         }
         self.context = min(context, self.pages * PAGE_SIZE)
         level = logging.WARNING if self.context < context else logging.INFO
-        held, cause = (
-            self.pages * PAGE_SIZE,
-            target.context_cause * (self.context == target.context),
-        )
+        held = self.pages * PAGE_SIZE
+        cause = target.context_cause * (self.context == target.context)
         log.log(
             level, "KV memory holds %d tokens, and the context is %d%s", held, self.context, cause
         )

@@ -32,6 +32,10 @@ def tokens_per_step(chances: Numbers) -> Numbers:
     return np.concatenate([np.ones((*survival.shape[:-1], 1)), survival], axis=-1).cumsum(axis=-1)
 
 
+_ACCEPTANCES = np.linspace(0, 1, 101)
+_YIELDS = tokens_per_step(_ACCEPTANCES[:, None].repeat(MAX_LENGTH, axis=1))  # [acceptance][k]
+
+
 @lru_cache(maxsize=2048)
 def expected_rounds(acceptance: float, offers: float, length: int) -> Numbers:
     """[n][k]: how many of an intermediate's passes verify k tokens while it makes n of its own."""
@@ -61,6 +65,7 @@ class Costs:
         self._band = band
         self._load = load
         self._drafting: dict[tuple[Chain, tuple[int, ...] | None], Drafting] = {}
+        self._break_even: dict[tuple[Chain, ...], dict[str, float]] = {}
 
     def pass_ms(self, model: str) -> Numbers:
         """[k]: one request's share of a pass that verifies k tokens for each."""
@@ -74,6 +79,18 @@ class Costs:
         if (levels, inner) not in self._drafting:
             self._drafting[levels, inner] = self._work_out(levels, inner)
         return self._drafting[levels, inner]
+
+    def break_even(self, chains: tuple[Chain, ...]) -> dict[str, float]:
+        """For each model that may propose to the target, the least acceptance at which it pays."""
+        if chains not in self._break_even:
+            verify, least = self.pass_ms(self._profile.target), dict[str, float]()
+            for chain in chains:
+                ms = self.drafting(chain[:-1]).ms.min(axis=0) + verify
+                pays = (ms < _YIELDS * verify[0])[:, 1:].any(axis=1)
+                needed = float(_ACCEPTANCES[pays].min(initial=2))
+                least[chain[-2]] = min(least.get(chain[-2], 2), needed)
+            self._break_even[chains] = least
+        return self._break_even[chains]
 
     def ms_per_token(self, chain: Chain, inner: tuple[int, ...] | None = None) -> Numbers:
         """[way][k] for a chain of two levels or more."""

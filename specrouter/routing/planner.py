@@ -65,6 +65,7 @@ class Planner:
             for path in nx.all_simple_paths(graph, drafter, profile.target, _DEEPEST - 1)
         ]
         self.chains: list[Chain] = sorted(chains, key=len)  # So that the shorter wins a tie.
+        self._of_models = tuple(filter(_drafts, self.chains))
         self._costs: dict[tuple[float, Load], Costs] = {}
         self._costed_at = profile.observed_ms
 
@@ -121,8 +122,7 @@ class Planner:
         plan = Plan(s.chain, (1,), usual[0]) if s.chain else Plan(alone, (), usual[0])
         token_ms = usual[0]
         gain = token_ms - now[0]
-        usable = set() if s.chain else {NGRAM, *s.lags, *alone}
-        if chains := [c for c in self.chains if _drafts(c) and usable.issuperset(c)]:
+        if chains := [] if s.chain else self._promising(s, load):
             best_gain, best = self._best_of_models(s, chains, load, usual, now, offers)
             token_ms = best.ms_per_token
             gain = token_ms - now[0]
@@ -136,6 +136,23 @@ class Planner:
             if gains[k] > gain:
                 gain, plan = gains[k], Plan((lookup, *alone), (k,), token_ms)
         return plan
+
+    def _promising(self, s: Situation, load: Load) -> list[Chain]:
+        """The chains of models that might pay. In a full batch there are none, and finding that
+        out must cost each request next to nothing."""
+        target, costs = self.profile.target, self._costs_at(s.band, load)
+        tops = {
+            model
+            for model, needed in costs.break_even(self._of_models).items()
+            if needed
+            <= s.history.adjusted(
+                model, self.profile.agreement(model, target, s.band).acceptance.value
+            )
+        }
+        usable = {NGRAM, *s.lags, target}
+        return (
+            [c for c in self._of_models if c[-2] in tops and usable.issuperset(c)] if tops else []
+        )
 
     def _best_of_models(
         self,

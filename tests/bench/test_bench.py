@@ -118,10 +118,8 @@ def test_the_figures_follow_from_the_times():
         result = Result(0, "qa", 5, "text", sum(n for _, n in pieces), pieces, 6, 2)
         return Turn(arm, "1", 0, pieces[-1][0], 10, [result])
 
-    slow, fast = (
-        turn("a", [(1.0 + i, 1) for i in range(9)]),
-        turn("b", [(2.0, 1), (3.0, 4), (4.0, 4)]),
-    )
+    slow = turn("a", [(1.0 + i, 1) for i in range(9)])
+    fast = turn("b", [(2.0, 1), (3.0, 4), (4.0, 4)])
     _, row = summarise([slow, fast], "ab", "1")
     assert (
         row.items()

@@ -41,11 +41,9 @@ def test_each_family_gives_transformers_logits_and_its_greedy_text(tmp_path, nam
     drafts = [tiny.save(tiny.blurred(model, 0.05, seed), tmp_path / f"d{seed}") for seed in (1, 2)]
     pool = tiny.pool_of(tiny.save(model, tmp_path / "big"), *drafts, backend="torch")
 
-    executor, mate, pages = (
-        pool.models["big"].executor,
-        tiny.span(TOKENS[::-1], 0, 7, [0], 0),
-        [5, 1, 3],
-    )
+    executor = pool.models["big"].executor
+    mate = tiny.span(TOKENS[::-1], 0, 7, [0], 0)
+    pages = [5, 1, 3]
     executor.forward([mate, tiny.span([*TOKENS[:20], 9, 9, 9], 0, 23, pages, 0)])
     logits = executor.forward([tiny.span(TOKENS, 20, 40, pages), mate])
     expected = model(torch.tensor([TOKENS])).logits[0, 20:].detach().numpy()

@@ -1,10 +1,12 @@
 import json
+import re
 from contextlib import contextmanager
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from specrouter import SetupError, SpecRouter
+from specrouter.server.access import Access
 from specrouter.server.app import create_app
 from tests.live import eventually, serve_app, serve_process
 
@@ -113,3 +115,13 @@ def test_json_logs_have_a_line_for_each_step_and_no_prompt(folder):
     assert sum(step["tokens"] for step in steps) == 39
     assert {step["request"] for step in steps} == {response.headers["x-request-id"]}
     assert "secret" not in "".join(process.lines)
+
+
+def test_one_key_never_hits_anothers_cached_prefix(serving):
+    with serving(Access(api_keys=("a", "b"))) as http:
+        hits = []
+        for key in "aba":
+            http.headers["authorization"] = f"Bearer {key}"
+            http.post("/v1/completions", json=BODY)
+            hits += re.findall(r"prefix_cache_hits_total (\S+)", http.get("/metrics").text)
+    assert hits == ["0.0", "0.0", "32.0"]

@@ -97,11 +97,9 @@ def _paged(
     tile, kv_head = tiles + 3 * tl.program_id(0), tl.program_id(1).to(tl.int64)
     count = tl.load(tile + 1)
     if count > 0:
-        index, key_dims, value_dims = (
-            tl.arange(0, QUERIES),
-            tl.arange(0, KEY_BLOCK),
-            tl.arange(0, VALUE_BLOCK),
-        )
+        index = tl.arange(0, QUERIES)
+        key_dims = tl.arange(0, KEY_BLOCK)
+        value_dims = tl.arange(0, VALUE_BLOCK)
         # Queries past the tile's end repeat its last row, and are not stored.
         row = tl.load(tile) + tl.minimum(index // GROUP, count - 1)
         head = kv_head * GROUP + index % GROUP

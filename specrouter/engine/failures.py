@@ -1,0 +1,63 @@
+"""What a failure in a round costs: a drafter, a request or the engine."""
+
+import logging
+from collections import Counter
+
+from specrouter.engine.generation import Generation
+from specrouter.errors import EngineError, first_line, is_out_of_memory
+from specrouter.kv.sequence import KvCache, Sequence
+from specrouter.models.pool import Pool
+from specrouter.names import Chain
+from specrouter.speculation.driver import Call
+
+log = logging.getLogger(__name__)
+
+_STRIKES = 3  # Rounds in a row in which a drafter fails, after which it is not used
+_PARDON_EVERY = 5000  # until the next of these rounds.
+
+
+class Failures:
+    def __init__(self, pool: Pool, cache: KvCache) -> None:
+        self._pool = pool
+        self._cache = cache
+        self._strikes = Counter[str]()
+        self._failed: set[str] = set()  # In this round.
+
+    def is_banned(self, drafter: str) -> bool:
+        return self._strikes[drafter] >= _STRIKES
+
+    def forgive(self, chain: Chain) -> None:
+        for model in chain:
+            del self._strikes[model]
+
+    def end_round(self, number: int) -> None:
+        self._strikes.update(self._failed)
+        self._failed.clear()
+        if number % _PARDON_EVERY == 0:
+            self._strikes.clear()
+
+    def recover(self, generation: Generation, call: Call | None, error: Exception) -> None:
+        """A request goes on without a drafter that failed. Any other failure is its own end."""
+        if isinstance(error, EngineError):
+            generation.fail(error)
+        elif call and call.model != self._pool.target:
+            log.warning("Drafter %s drops out of a request: %s", call.model, first_line(error))
+            self._failed.add(call.model)
+            generation.failed_drafters.add(call.model)
+            generation.sequence.restart_step()
+        else:
+            log.error("A request failed", exc_info=error)
+            generation.fail(EngineError(f"generation failed: {first_line(error)}"))
+            self._check_target()
+
+    def _check_target(self) -> None:
+        """A target that cannot even compute one token has lost its device: the engine must stop."""
+        sequence, target = Sequence(self._cache, [0], None), self._pool.target
+        try:
+            if sequence.reserve([target], 1):
+                float(self._pool.models[target].forward([sequence.span(target, 1, 1)]).max())
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        finally:
+            sequence.release()
