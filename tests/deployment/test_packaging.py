@@ -54,7 +54,7 @@ def test_an_installed_wheel_answers(source, tmp_path, compiler):
         "--no-deps",
         *tmp_path.glob("*.whl"),
     )
-    # The dependencies are borrowed. Their folder's own hooks, which lead to the checkout, do not run.
+    # The dependencies are borrowed, but not their folder's hooks, which lead to the checkout.
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
