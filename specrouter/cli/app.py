@@ -1,5 +1,6 @@
 """The `specrouter` command."""
 
+import io
 import sys
 
 import typer
@@ -23,6 +24,8 @@ for command in (serve, generate, profile, bench):
 
 def main() -> None:
     configure_logs()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has every character.
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(app(standalone_mode=False))
     except SpecRouterError as error:

@@ -118,7 +118,7 @@ class _Reader:
         except tomllib.TOMLDecodeError as error:
             self._fail(f"not valid TOML: {error}")
         version = document.get("version", VERSION)
-        if version != VERSION:
+        if type(version) is int and version != VERSION:
             self._fail(f"format version {version!r} is not {VERSION}; upgrade SpecRouter")
         table = self._checked(document, _POOL_KEYS)
         if "target" not in table:
@@ -177,16 +177,17 @@ class _Reader:
                 self._fail(f"{key} is given twice", written)
             allowed = keys[key]
             if isinstance(allowed, tuple):
+                if str(value).strip().lower() not in allowed:
+                    self._fail(f"{key} is {value!r}; use {', '.join(allowed)}", written, str(value))
                 value = str(value).strip().lower()
-                if value not in allowed:
-                    self._fail(f"{key} is {value!r}; use {', '.join(allowed)}", written)
             elif type(value) is not allowed or value == "":
                 self._fail(f"{key} must be {_KINDS[allowed]}", written)
             checked[key] = value
         return checked
 
-    def _fail(self, problem: str, key: str | None = None) -> NoReturn:
+    def _fail(self, problem: str, key: str | None = None, value: str = "") -> NoReturn:
         pattern = re.compile(rf"\s*\[*\s*[\"']?{re.escape(key or '')}[\"']?\s*[=\].]")
-        lines = [n for n, line in enumerate(self._text.split("\n"), 1) if pattern.match(line)]
+        found = {n: line for n, line in enumerate(self._text.split("\n"), 1) if pattern.match(line)}
+        lines = [n for n, line in found.items() if value in line] or list(found)
         place = f", line {' or '.join(map(str, lines))}" if key and lines else ""
         raise SetupError(f"{self._path}{place}: {problem}")

@@ -62,6 +62,8 @@ def test_a_pool_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (FILE + "layers = 2", "line 7: layers needs from_target"),
         (FILE + "from_target = true", "takes its model from the target"),
         ("version = 2\n" + FILE, "format version 2"),
+        ('version = "1"\n' + FILE, "line 1: version must be a whole number"),
+        (FILE + "[[drafters]]\nquantization = 'int9'", "line 8: quantization is 'int9'"),
         ("drafters = [1]\n[target]\nmodel = 'a'", "drafters must be a list of tables"),
     ],
 )

@@ -36,7 +36,7 @@ def private_ray() -> Iterator[None]:
             PYTHONUSERBASE=site.getuserbase(),
             SPECROUTER_HOME=str(Path.home()),
             RAY_USAGE_STATS_ENABLED="0",
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system, this keeps Ray on loopback.
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system: advertise loopback.
         )
         try:
             yield
@@ -50,6 +50,8 @@ def deployed(recipe: Recipe, count: int, address: str | None, port: int) -> Iter
     """A handle for each replica. Ray Serve starts a replica again when it dies."""
     with ExitStack() as stack:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        # The replicas' log lines are to arrive as they were written.
+        os.environ.update(RAY_DEDUP_LOGS="0", RAY_DISABLE_WORKER_LOG_PREFIX="1")
         if not address:
             stack.enter_context(private_ray())
         try:
