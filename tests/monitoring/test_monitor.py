@@ -223,3 +223,12 @@ def test_the_arms_cover_the_same_time_and_the_same_settings(pair, monkeypatch):
     for ticket in (0.1, 0.9, 0.9, 0.1, 0.9):
         bench.run(replace(build_request(pair, "abc", max_tokens=3), ticket=ticket))
     assert [trace.speculates for trace in bench.monitor.rollout()[1]] == [True, False, False]
+
+
+def test_the_audit_trusts_no_cached_page(pair):
+    bench = Watched(pair, audit=1)
+    bench.run(build_request(pair, "a" * 40, max_tokens=5, ignore_eos=True))
+    bench.passes.clear()
+    bench.scheduler.chores[-1].advance(idle=True)
+    bench.finish()
+    assert sum(bench.rows("big")) == 44

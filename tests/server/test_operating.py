@@ -123,5 +123,7 @@ def test_one_key_never_hits_anothers_cached_prefix(serving):
         for key in "aba":
             http.headers["authorization"] = f"Bearer {key}"
             http.post("/v1/completions", json=BODY)
-            hits += re.findall(r"prefix_cache_hits_total (\S+)", http.get("/metrics").text)
+            hits += re.findall(
+                r"(?m)^specrouter:prefix_cache_hits_total (\S+)", http.get("/metrics").text
+            )
     assert hits == ["0.0", "0.0", "32.0"]
