@@ -99,13 +99,18 @@ async def soak(
 
 
 async def overload(http: httpx.AsyncClient) -> None:
+    """On bare sockets: with this many connections, httpx itself takes seconds."""
+    body = json.dumps({"prompt": "a", "max_tokens": 64, "ignore_eos": True})
+    head = f"host: localhost\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
+
     async def one(delay: float) -> tuple[int, float]:
         await asyncio.sleep(delay)
         began = time.perf_counter()
-        response = await http.post(
-            "/v1/completions", json={"prompt": "a", "max_tokens": 32, "ignore_eos": True}
-        )
-        return response.status_code, 1000 * (time.perf_counter() - began)
+        reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
+        writer.write(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        status = int((await reader.readline()).split()[1])
+        writer.close()
+        return status, 1000 * (time.perf_counter() - began)
 
     results = await asyncio.gather(*(one(i / 250) for i in range(10 * QUEUE)))
     refusals = [ms for status, ms in results if status == 429]

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +13,6 @@ from typing import Any
 from specrouter.errors import SetupError, first_line
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHTS = ["model*.safetensors"]
 _SAMPLE_BYTES = 4096
 _STORED = {"F32": "float32", "F16": "float16"}
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -30,7 +31,7 @@ class Checkpoint:
 
         self.source = source
         with disable_progress_bars():  # A model may be refused before its weights are fetched.
-            self.folder = _fetch(source, _SMALL_FILES)
+            self.folder = _fetch(source)
         if not (self.folder / "config.json").is_file():
             raise SetupError(f"{source} has no config.json; name a Hugging Face model's folder")
         try:
@@ -46,8 +47,9 @@ class Checkpoint:
                 getattr(self.config, "head_dim", None) or self.config.hidden_size // self.heads
             )
             self.context, self.context_cause = self._context()
-            if not all(path.is_file() for path in self._weight_files()):
-                self.folder = _fetch(source, _SMALL_FILES + _WEIGHTS)
+            for path in sorted(self._weight_files()):
+                if not path.is_file():
+                    _fetch_file(source, path, self.folder)
             self.tensors = self._list_tensors()
         except SetupError:
             raise
@@ -178,9 +180,9 @@ class Checkpoint:
         return tensors
 
 
-def _fetch(source: str, patterns: list[str]) -> Path:
+def _fetch(source: str) -> Path:
+    """The model's folder, with all but the weights in it."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError
 
     folder = Path(source).expanduser()
     if folder.is_dir():
@@ -188,10 +190,29 @@ def _fetch(source: str, patterns: list[str]) -> Path:
     if source.startswith(("/", ".", "~")):
         raise SetupError(f"there is no folder {source}; give a model's folder or a hub id")
     repository, _, revision = source.partition("@")
-    try:
+    with _explained(source):
         return Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
+            snapshot_download(repository, revision=revision or None, allow_patterns=_SMALL_FILES)
         )
+
+
+def _fetch_file(source: str, path: Path, snapshot: Path) -> None:
+    """On this thread, so that Ctrl-C need not wait for gigabytes. The file may not exist."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    if not Path(source).expanduser().is_dir():
+        with _explained(source), suppress(RemoteEntryNotFoundError):
+            name = path.relative_to(snapshot).as_posix()
+            hf_hub_download(source.partition("@")[0], name, revision=snapshot.name)
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError
+
+    try:
+        yield
     except GatedRepoError as error:
         raise SetupError(f"{source} is gated; accept its licence and set HF_TOKEN") from error
     except Exception as error:
