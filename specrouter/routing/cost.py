@@ -15,6 +15,7 @@ LENGTHS = np.arange(MAX_LENGTH + 1, dtype=float)
 # A drafter that catches up on a long text looks back only this far from each row. When it drafts,
 # it still sees all of that text.
 CATCH_UP_REACH = 512
+_FEW = 4  # One request in this many.
 _INNER_LENGTHS = (1, 2, 3, 4, 6, 8)
 
 
@@ -84,8 +85,10 @@ class Costs:
         """For each model that may propose to the target, the least acceptance at which it pays."""
         if chains not in self._break_even:
             verify, least = self.pass_ms(self._profile.target), dict[str, float]()
+            # Near the break-even only a few requests draft, so fewer share a drafter's passes.
+            unshared = min(self._load.requests, _FEW)
             for chain in chains:
-                ms = self.drafting(chain[:-1]).ms.min(axis=0) + verify
+                ms = self.drafting(chain[:-1]).ms.min(axis=0) * unshared + verify
                 pays = (ms < _YIELDS * verify[0])[:, 1:].any(axis=1)
                 needed = float(_ACCEPTANCES[pays].min(initial=2))
                 least[chain[-2]] = min(least.get(chain[-2], 2), needed)

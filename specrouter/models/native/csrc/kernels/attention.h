@@ -142,7 +142,8 @@ __attribute__((noinline)) void attend_tile(const Attention& a) {
   mix<Count>(a, shared, stride);
   for (int q = 0; q < Count; ++q) {
     if (shared.end < a.lengths[q]) mix<1>(a, {q, shared.end, a.lengths[q]}, stride);
-    for (int d = 0; d < a.dim; d += kLanes) save(a.out[q] + d, load<Floats>(a.out[q] + d) / totals[q]);
+    for (int d = 0; d < a.dim; d += kLanes)
+      save(a.out[q] + d, load<Floats>(a.out[q] + d) / totals[q]);
   }
 }
 

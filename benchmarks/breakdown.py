@@ -1,0 +1,65 @@
+"""Where the time of `auto` goes after the first token, with metrics on."""
+
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from benchmarks.workload import by_kind
+from specrouter.engine.calibration import starting_profile
+from specrouter.engine.checks import build_request
+from specrouter.engine.options import Options
+from specrouter.engine.router import load_pool
+from specrouter.engine.scheduler import Scheduler
+from specrouter.kv.sequence import KvCache
+from specrouter.models.pool_file import choose_pool
+from specrouter.monitoring.monitor import Monitor
+from specrouter.monitoring.settings import Settings
+
+
+def main(prompts: Path, each: int = 1, max_tokens: int = 128) -> None:
+    options, seconds = Options(), Counter[str]()
+    pool = load_pool(choose_pool("smollm2", None, ()), options)
+    cache = KvCache(pool.kv_owners, pool.pages)
+    scheduler = Scheduler(pool, cache, starting_profile(pool, options), options)
+
+    def watch(owner: object, method: str, part: str) -> None:
+        inner = getattr(owner, method)
+
+        def timed(*arguments: Any) -> Any:
+            began, result = time.perf_counter(), inner(*arguments)
+            catching_up = method == "forward" and not any(span.wanted for span in arguments[0])
+            seconds[part + ", catching up" * catching_up] += time.perf_counter() - began
+            return result
+
+        setattr(owner, method, timed)
+
+    for name, model in pool.models.items():
+        watch(model.executor, "forward", name)
+    watch(scheduler, "_schedule", "Planning and scheduling")
+    watch(scheduler._meter, "timed", "Profiling")
+    watch(Monitor(scheduler, Settings(), print), "stepped", "Metrics and zones")
+
+    parts, whole, steps, outputs = Counter[str](), 0.0, 0, list[Any]()
+    for sample in by_kind(prompts, each, 0):
+        request = build_request(pool, sample.messages, max_tokens=max_tokens, temperature=0)
+        scheduler.add(request, outputs.append)
+        while not outputs:
+            scheduler.run_round()
+        seconds.clear()
+        began = time.perf_counter()
+        while scheduler.queue:
+            scheduler.run_round()
+        whole += time.perf_counter() - began
+        steps += len(outputs) - 1
+        parts += seconds
+        outputs.clear()
+    parts["Sampling, text and the rest"] = whole - parts.total()
+    for part, spent in parts.most_common():
+        print(f"| {part} | {1000 * spent / steps:.1f} | {spent / whole:.1%} |")
+
+
+if __name__ == "__main__":
+    typer.run(main)
