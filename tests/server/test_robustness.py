@@ -147,7 +147,7 @@ def test_cors_is_off_unless_origins_are_listed(http, serving):
 
 
 def test_generated_requests_get_the_responses_that_the_spec_describes(serving, folder):
-    """SPEC_EXAMPLES=3000 makes it a long run."""
+    """SPEC_EXAMPLES=150 makes it a long run."""
     names = ["status_code", "content_type", "response_schema"]
     checks = [getattr(schemathesis.checks, f"{name}_conformance") for name in names]
     checks.append(schemathesis.checks.not_a_server_error)
