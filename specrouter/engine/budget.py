@@ -1,47 +1,62 @@
-"""How many rows of prompts and of drafters' catch-up one round takes on."""
+"""How much a round spends beyond one row for each stream, and what that buys."""
+
+from collections.abc import Collection
 
 import numpy as np
 
+from specrouter.engine.generation import Generation
 from specrouter.kv.sequence import Sequence
 from specrouter.routing.cost import CATCH_UP_REACH
 from specrouter.routing.latency import ROWS
 from specrouter.routing.profile import Profile
 
-# While streams wait on a round, it spends the lesser of these on other work.
-_SHARED_MS, _SHARED_PASSES = 500, 8
-_ALONE = 4  # Otherwise, this many times as much.
-_FEWEST_ROWS = 16
+# The lesser of a time and a number of the streams' own passes. While one request's stream waits
+# on another's work, that keeps its longest gap under five times its usual one. Otherwise the
+# limit is only how long a new request may wait for the round under way.
+_SHARED_MS, _SHARED_PASSES = 500, 2.5
+_ALONE_MS, _ALONE_PASSES = 2000, 32
+_FEWEST_ROWS = 16  # Of a drafter's catch-up, which must outrun the target's own progress.
 _SCORED_ROWS = 128  # Each of these holds logits for the whole vocabulary.
 
 
 class Budget:
-    def __init__(self, profile: Profile, shared: bool) -> None:
+    def __init__(self, profile: Profile, generations: Collection[Generation]) -> None:
         self._profile = profile
-        self._ms = min(_SHARED_MS, _SHARED_PASSES * float(profile.pass_ms(profile.target, 1)))
-        self._ms *= 1 if shared else _ALONE
-        self._scored_rows = _SCORED_ROWS
+        streams = {g.owners: len(g.sequence.tokens) for g in generations if g.is_streaming}
+        shared = streams and len({g.owners for g in generations}) > 1
+        most_ms, passes = (_SHARED_MS, _SHARED_PASSES) if shared else (_ALONE_MS, _ALONE_PASSES)
+        context = sum(streams.values())
+        usual = float(profile.pass_ms(profile.target, max(1, len(streams)), context, context))
+        self.ms = min(most_ms, passes * usual)
+        self._least_scored_ms = self.ms / _SCORED_ROWS
+        self._row_ms = self._marginal_ms(profile.target)
+        self._score_ms = profile.slowdown * profile.latencies[profile.target].per_score
         self._under_way: set[tuple[str, bytes]] = set()
 
-    def afford(self, model: str, sequence: Sequence, scoring: bool = False) -> int:
-        """As many of the model's missing rows as the budget covers, which then pays for them.
+    def row_ms(self, computed: int, rows: int, scoring: bool) -> float:
+        """What one of the target's next rows adds to a pass."""
+        ms = self._row_ms + self._score_ms * (computed + min(rows, self.ms / self._row_ms) / 2)
+        # Scoring a row, head and softmax, takes about as long as computing it.
+        return max(2 * ms, self._least_scored_ms) if scoring else ms
+
+    def catch_up(self, drafter: str, sequence: Sequence) -> int:
+        """As many of the drafter's missing rows as the budget covers, which then pays for them.
 
         None, if another sequence is computing the same page: this one will share it instead.
         """
-        most, done = sequence.lag(model), sequence.computed[model]
-        page = sequence.next_shareable(model)
-        if scoring:
-            most = min(most - 1, self._scored_rows)
-        if self._ms <= 0 or not most or (model, page) in self._under_way:
+        most, done = sequence.lag(drafter), sequence.computed[drafter]
+        page = sequence.shareable(done)
+        if self.ms <= 0 or (drafter, page) in self._under_way:
             return 0
         if page:
-            self._under_way.add((model, page))
-        rows = np.arange(1.0, (min(most, ROWS[-1]) if model == self._profile.target else most) + 1)
-        reach = np.inf if model == self._profile.target else CATCH_UP_REACH
-        ms = self._profile.pass_ms(model, rows, done, rows * np.minimum(done + rows / 2, reach))
-        count = max(min(most, _FEWEST_ROWS), int(np.searchsorted(ms, self._ms)))
-        # Rows that join a pass share its fixed cost, so each is charged at the rate of a full one.
-        self._ms -= count * float(self._profile.pass_ms(model, ROWS[-1])) / ROWS[-1]
-        if count < most:
-            self._ms = 0
-        self._scored_rows -= count if scoring else 0
+            self._under_way.add((drafter, page))
+        rows = np.arange(1.0, most + 1)
+        scores = rows * np.minimum(done + rows / 2, CATCH_UP_REACH)
+        ms = self._profile.pass_ms(drafter, rows, done, scores)
+        count = max(min(most, _FEWEST_ROWS), int(np.searchsorted(ms, self.ms)))
+        self.ms = 0 if count < most else self.ms - count * self._marginal_ms(drafter)
         return count
+
+    def _marginal_ms(self, model: str) -> float:
+        """Rows that join a pass share its fixed cost, so each is charged as in a full one."""
+        return float(self._profile.pass_ms(model, ROWS[-1])) / ROWS[-1]

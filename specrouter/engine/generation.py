@@ -66,6 +66,15 @@ class Generation:
         return self.outcome is not None
 
     @property
+    def owners(self) -> tuple[str, object]:
+        """The API key and the request among which the engine is shared."""
+        return self.request.scope, self.request.family or self.request
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.produced > 0 and any(self.sequence.computed.values())
+
+    @property
     def produced(self) -> int:
         return self.sequence.committed - len(self.request.prompt)
 

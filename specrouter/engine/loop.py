@@ -32,7 +32,7 @@ class Engine:
         # Those who wait are kept here, so that they can be told even if the engine's thread hangs.
         self._listeners: dict[Request, Listener] = {}
         self._futures: set[Future[Any]] = set()
-        self._round: object | None = None  # Names the round under way.
+        self._round: object | None = None  # Names the work since the engine last made progress.
         self._thread = threading.Thread(target=self._run, name="specrouter-engine", daemon=True)
         self._thread.start()
         threading.Thread(target=self._watch, name="specrouter-watchdog", daemon=True).start()
@@ -133,10 +133,11 @@ class Engine:
             log.exception("The engine stopped")
             self._fail(EngineError(f"the engine stopped: {first_line(error)}"))
 
-    def _watched(self, work: Callable[[], None]) -> None:
-        self._round = object()
-        work()
-        self._round = None
+    def _watched(self, work: Callable[[], object]) -> None:
+        """Rounds that get nowhere count as one that has not ended."""
+        self._round = self._round or object()
+        if work() or not self._scheduler.queue:
+            self._round = None
 
     def _serve(self) -> None:
         scheduler, idle = self._scheduler, False
@@ -146,6 +147,7 @@ class Engine:
                 idle = False
                 self._read_inbox(0)
             elif not (due := [chore for chore in scheduler.chores if chore.is_due(idle=True)]):
+                self._round = None
                 self._read_inbox(None)
             elif not self._read_inbox(0 if idle else _IDLE_AFTER_S):
                 idle = True

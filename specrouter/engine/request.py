@@ -47,7 +47,7 @@ class Request:
     prompt_logprobs: int | None = None  # The same for the prompt's tokens.
     choice: int = 0  # Which of a prompt's `n` choices this is. Each has its own noise.
     scope: str = ""  # Cached prefixes are shared only within a scope.
-    family: str | None = None  # Choices that share their prompt's KV even with no prefix cache.
+    family: str | None = None  # Names the call that this is one of several choices of.
     ticket: float = 0.0  # In [0, 1). The request speculates if this is below the rollout's share.
     name: str = ""  # For logs.
     background: bool = False  # It runs only while nothing else does, and is not counted as traffic.

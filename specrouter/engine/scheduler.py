@@ -56,7 +56,7 @@ class Scheduler:
         blind = pool.spec.rule == "classical" and options.length_policy == "confidence"
         policy = "fixed" if blind else options.length_policy
         self.planner = Planner(profile, policy, options.batch_cap, options.branches)
-        self.queue = Queue(pool.target, options.max_running)
+        self.queue = Queue(pool.target, cache, options.max_running)
         self.policy = Policy()
         self.activity = Activity()
         self._meter = Meter(profile)
@@ -76,7 +76,7 @@ class Scheduler:
         text = TextStream(self.pool.tokenizer, request)
         generation = Generation(request, listener, sequence, text, self.pool.spec.rule)
         if request.max_tokens or generation.unscored:
-            self.queue.waiting.append(generation)
+            self.queue.add(generation)
         else:
             generation.finish(Output("", [], "length"))
             self._sweep(generation)
@@ -87,14 +87,11 @@ class Scheduler:
                 generation.end("cancelled")
         self._sweep()
 
-    def run_round(self) -> None:
-        """Advances every running request. The target runs once."""
+    def run_round(self) -> bool:
+        """Runs the target once, and says whether any request came nearer to its end."""
         began = self.profile.observed_ms
         self._rounds += 1
         self._meter.reset()
-        if not self.queue.admit():
-            self.prober.abandon()
-            self.queue.admit()
         works, load = self._schedule()
         jobs = [Job(work.run()) for work in works]
         driver.run(jobs, self.pool.models, self._meter.timed)
@@ -115,35 +112,26 @@ class Scheduler:
         self.prober.earn(spent)
         if self.queue and self.prober.is_due(idle=False):
             self.prober.advance(idle=False)
+        return any(
+            not job.error or w.generation.finished for w, job in zip(works, jobs, strict=True)
+        )
 
     def _schedule(self) -> tuple[list[_Work], Load]:
         """Prompts take the round's budget first, and then drafters that are far behind."""
-        target, running = self.pool.target, list(self.queue.running)
-        for generation in running:
-            generation.sequence.adopt_prefix()
-        decoding = [g for g in running if g.produced and g.sequence.lag(target) == 1]
-        budget = Budget(self.profile, shared=bool(decoding) and len(running) > 1)
-        chunks = {
-            g: budget.afford(target, g.sequence, g.unscored > 0)
-            for g in running
-            if g not in decoding
-        }
+        budget = Budget(self.profile, list(self.queue))
+        rows = {g: n for g, n in self.queue.grant(budget, self.prober.abandon).items() if n}
+        decoding = [g for g in rows if g.produced and g.sequence.lag(self.pool.target) == 1]
         context = fmean(len(g.sequence.tokens) for g in decoding) if decoding else 0
-        load = Load(max(1, len(decoding)), context, sum(chunks.values()))
+        load = Load(max(1, len(decoding)), context, sum(rows.values()) - len(decoding))
         situations = [self._situation(generation) for generation in decoding]
         plans = dict(zip(decoding, self.planner.plan(situations, load), strict=True))
-
-        works = []
-        for generation in running:
-            if generation in chunks:
-                work = self._prefill(generation, chunks[generation])
-            else:
-                work = self._decode(generation, plans[generation], budget)
-            if work and self._reserve(work):
-                works.append(work)
+        works = [
+            self._decode(g, plans[g], budget) if g in plans else self._prefill(g, count)
+            for g, count in rows.items()
+        ]
         return works, load
 
-    def _prefill(self, generation: Generation, rows: int) -> _Work | None:
+    def _prefill(self, generation: Generation, rows: int) -> _Work:
         """The first token comes from the target alone, so it never waits for a drafter."""
         target, sequence = self.pool.target, generation.sequence
         generation.prefilled += rows
@@ -151,15 +139,16 @@ class Scheduler:
             return _Work(generation, [], self._step(generation, Plan((target,))))
         end = sequence.computed[target] + rows
         to_score = max(0, generation.unscored - (len(sequence.tokens) - 1 - end))
-        return _Work(generation, [Call(sequence, target, end, to_score)], None) if rows else None
+        return _Work(generation, [Call(sequence, target, end, to_score)], None)
 
     def _decode(self, generation: Generation, plan: Plan, budget: Budget) -> _Work:
         """While a drafter is too far behind to catch up in this round, the target goes on alone."""
         sequence, calls = generation.sequence, []
+        plan = self._fitted(plan, sequence)
         if plan.lengths and plan.lengths[-1]:
             for model in plan.chain[:-1]:
                 if model in self.pool.models and sequence.lag(model) > _USUAL_LAG:
-                    if rows := min(budget.afford(model, sequence), sequence.lag(model) - 1):
+                    if rows := min(budget.catch_up(model, sequence), sequence.lag(model) - 1):
                         calls += self._chunks(sequence, model, rows)
                     if sequence.lag(model) - rows > _USUAL_LAG:
                         plan = Plan(plan.chain[-1:])
@@ -199,14 +188,18 @@ class Scheduler:
         measure = self.planner.policy == "dsde" or self._rounds % _MEASURE_EVERY == 2
         return Step(g.sequence, g.chooser, g.lookups, plan.chain, plan.lengths, plan.pace, measure)
 
-    def _reserve(self, work: _Work) -> bool:
-        """Takes the pages for the round's worst case."""
-        chain, lengths = (work.step.chain, work.step.lengths) if work.step else ((), ())
-        models = {*chain, *(call.model for call in work.catch_up)} & self.pool.models.keys()
-        length = len(work.generation.sequence.tokens) + (lengths[-1] if lengths else 0)
-        if not work.generation.sequence.reserve(models, length):
+    def _fitted(self, plan: Plan, sequence: Sequence) -> Plan:
+        """Speculation takes only pages that no request needs, and shrinks to fit them."""
+        models, length = self.pool.models.keys() & plan.chain, len(sequence.tokens)
+        if not (plan.lengths and plan.lengths[-1]):
+            return plan
+        if sequence.room(models) < length + plan.lengths[-1]:
             self.prober.abandon()
-        return self.queue.reserve(work.generation, models, length)
+        if (room := sequence.room(models) - length) < 1:
+            return Plan(plan.chain[-1:])
+        plan = plan.at_most(room)
+        sequence.reserve(models, length + plan.lengths[-1])
+        return plan
 
     def _commit(self, generation: Generation, step: Step, load: Load, round_ms: float) -> None:
         wish = self.policy.decide(generation.request, self.pool.target)

@@ -29,9 +29,12 @@ class PagePool:
         self._holders[page] = 1
         return page
 
+    def find(self, digest: bytes) -> int | None:
+        return self._by_digest.get(digest)
+
     def share(self, digest: bytes) -> int | None:
         """The published page with this digest, now held once more."""
-        page = self._by_digest.get(digest)
+        page = self.find(digest)
         if page is not None:
             self._cached.pop(page, None)
             self._holders[page] = self._holders.get(page, 0) + 1

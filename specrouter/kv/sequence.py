@@ -42,6 +42,11 @@ class Sequence:
         self._digests: list[bytes] = []
         self._branches: dict[Branch, tuple[str, int]] = {}  # The owner, and the branch's own page.
 
+    @property
+    def pages_needed(self) -> int:
+        """Of each model, to hold every token."""
+        return -(-len(self.tokens) // PAGE_SIZE)
+
     def lag(self, model: str) -> int:
         """The rows that the model's next pass must compute."""
         return len(self.tokens) - self.computed[model]
@@ -56,12 +61,12 @@ class Sequence:
         """Drops every tentative token. Each model computes the last one again, for its logits."""
         del self.tokens[self.committed :]
         self._forget(self.committed - 1)
-        self._drop_branches()
+        self._trim(self.pages_needed)
 
     def commit(self) -> None:
         """Makes every token final, and offers the pages that are now complete to others."""
         self.committed = len(self.tokens)
-        self._drop_branches()
+        self._trim(self.pages_needed)
         if self.scope is None:
             return
         for owner, table in self._tables.items():
@@ -87,21 +92,39 @@ class Sequence:
                 table[index : index + 1] = [page]
                 self.advance(owner, (index + 1) * PAGE_SIZE)
 
-    def next_shareable(self, model: str) -> bytes | None:
-        """The digest of the page that the model computes next, if `adopt_prefix` could take it."""
-        index = self.computed[model] // PAGE_SIZE
+    def resumable(self, owner: str) -> tuple[list[int], int]:
+        """The model's pages and computed length: as they are, or as `adopt_prefix` would leave
+        a sequence that has none."""
+        if table := self._tables[owner]:
+            return table, self.computed[owner]
+        pool, found = self._cache.pools[owner], list[int]()
+        while digest := self.shareable(len(found) * PAGE_SIZE):
+            if (page := pool.find(digest)) is None:
+                break
+            found.append(page)
+        return found, len(found) * PAGE_SIZE
+
+    def shareable(self, position: int) -> bytes | None:
+        """The digest of this position's page, if `adopt_prefix` could take that from another."""
+        index = position // PAGE_SIZE
         whole = self.scope is not None and index < (self.committed - 1) // PAGE_SIZE
         return self._digest(index) if whole else None
 
+    def room(self, models: Iterable[str]) -> int:
+        """The most positions that `reserve` could give all of these models."""
+        owners = {self._cache.owners[model] for model in models}
+        return PAGE_SIZE * min(
+            len(self._tables[o]) + self._cache.pools[o].available for o in owners
+        )
+
     def reserve(self, models: Iterable[str], length: int) -> bool:
         """Takes the pages for `length` positions of these models: all of them, or none."""
-        pools, pages = self._cache.pools, -(-length // PAGE_SIZE)
         owners = {self._cache.owners[model] for model in models}
-        missing = {owner: pages - len(self._tables[owner]) for owner in owners}
-        if any(count > pools[owner].available for owner, count in missing.items()):
+        if length > self.room(owners):
             return False
-        for owner, count in missing.items():
-            self._tables[owner] += (pools[owner].take() for _ in range(count))
+        for owner in owners:
+            missing = -(-length // PAGE_SIZE) - len(self._tables[owner])
+            self._tables[owner] += (self._cache.pools[owner].take() for _ in range(missing))
         return True
 
     def span(self, model: str, end: int, wanted: int) -> Span:
@@ -146,16 +169,18 @@ class Sequence:
         """Gives back every page. The committed tokens stay, and can be computed again."""
         del self.tokens[self.committed :]
         self._forget(0)
-        self._drop_branches()
-        for owner, table in self._tables.items():
-            while table:  # The end first, so that the start of a prefix is the last to be evicted.
-                self._cache.pools[owner].release(table.pop())
-            self._published[owner] = 0
+        self._trim(0)
+        self._published = dict.fromkeys(self._published, 0)
 
-    def _drop_branches(self) -> None:
+    def _trim(self, pages: int) -> None:
+        """Gives back the pages of branches, and each model's beyond this many."""
         while self._branches:
             model, page = self._branches.popitem()[1]
             self._cache.pools[model].release(page)
+        for owner, table in self._tables.items():
+            # The end first, so that the start of a prefix is the last to be evicted.
+            while len(table) > pages:
+                self._cache.pools[owner].release(table.pop())
 
     def _forget(self, position: int) -> None:
         for model, computed in self.computed.items():

@@ -129,7 +129,7 @@ def gauges(scheduler: Scheduler, chain: Any, slo: Any, differed: int) -> list[Me
     used = max(1 - pool.available / pool.size for pool in pools)
     return [
         gauge("num_requests_running", "Requests in the batch.", len(queue.running)),
-        gauge("num_requests_waiting", "Requests in the queue.", len(queue.waiting)),
+        gauge("num_requests_waiting", "Requests in the queue.", len(queue) - len(queue.running)),
         gauge("kv_cache_usage_perc", "The fullest KV pool's use, from 0 to 1.", used),
         gauge(
             "active_chain",

@@ -85,7 +85,7 @@ def requests_of(
     if len(prompts) * body.n > MAX_CHOICES:
         raise RequestError(f"prompts × n must be at most {MAX_CHOICES}", "n")
     built = [build_request(pool, prompt, scope=scope, **settings) for prompt in prompts]
-    family = secrets.token_hex(16) if body.n > 1 else None
+    family = secrets.token_hex(16) if len(built) * body.n > 1 else None
     common: dict[str, Any] = {"family": family, "name": name, "ticket": built[0].ticket}
     return [replace(r, choice=choice, **common) for r in built for choice in range(body.n)]
 

@@ -6,6 +6,7 @@ import pytest
 
 from specrouter import EngineError, RequestError, SetupError, SpecRouter
 from specrouter.engine.calibration import subject_of
+from specrouter.engine.queue import Queue
 from specrouter.engine.scheduler import Scheduler
 from specrouter.files import shipped
 from specrouter.routing.profile_file import read_profile
@@ -97,3 +98,11 @@ def test_the_real_small_pool_answers_the_same_with_and_without_speculation():
             assert off.token_ids == auto.token_ids == pinned.token_ids
     assert "Paris" in off.text
     assert pinned.metrics.report()["mean_acceptance_length"] > 2
+
+
+def test_rounds_that_get_nowhere_count_as_a_hang(folder, monkeypatch):
+    monkeypatch.setattr(Queue, "grant", lambda *_: {})
+    with SpecRouter(target=folder / "big", step_timeout=0.5) as router:
+        with pytest.raises(EngineError, match="hung"):
+            router.generate("abc")
+        assert not router.engine.is_running

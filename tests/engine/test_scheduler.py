@@ -49,11 +49,11 @@ def test_a_stream_gets_a_token_every_round_while_a_long_prompt_and_its_drafter_c
     bench.add(stream)
     bench.scheduler.run_round()
     bench.add(late)
-    for count in range(2, 20):
+    for count in range(2, 30):
         bench.scheduler.run_round()
         assert len(bench.heard[stream]) == count
-    assert max(bench.rows("big")) <= 500 / 8 + 1
-    assert 60 < max(bench.rows("near")) <= 500 / 5 + 1
+    assert max(bench.rows("big")) <= 250 / 8 + 1
+    assert 30 < max(bench.rows("near")) <= 64  # The budget's rows, or the usual lag.
     bench.finish()
     assert bench.output(late).token_ids == alone(pool, LONG).token_ids
     assert bench.output(late).metrics.chains.keys() == {("big",), ("near", "big")}
@@ -267,3 +267,49 @@ def test_one_bad_round_does_not_ban_a_drafter(pool, monkeypatch):
             )
         )
     assert bench.run(ask(pool, speculation=chain))[0].metrics.drafted
+
+
+def test_requests_that_fill_their_context_all_end_when_pages_are_scarce(folder):
+    pool = tiny.pool_of(folder / "big", folder / "near", max_model_len=192)
+    rng = np.random.default_rng(0)
+    for lengths in ([12, 36, 26, 17], *rng.integers(1, 60, (8, 4)).tolist()):
+        bench, prompts = tiny.Bench(pool, pages=12), [LONG[n : 2 * n] for n in lengths]
+        outputs = bench.run(*(ask(pool, prompt, max_tokens=None) for prompt in prompts))
+        assert [len(output.token_ids) for output in outputs] == [192 - n for n in lengths]
+        bench.assert_no_leak()
+
+
+def test_speculation_shrinks_rather_than_take_anothers_pages(pool):
+    bench, greedy = tiny.Bench(pool, pages=6), {"chain": ["twin", "big"], "lengths": [32]}
+    late = [ask(pool, LONG[:20], speculation=greedy, max_tokens=44)]
+    late += [ask(pool, LONG[n : n + 3], max_tokens=2, speculation="off") for n in (1, 2, 3, 4)]
+    first, *_ = bench.run(*late)
+    assert bench.scheduler.queue.preemptions == 0
+    assert len(bench.heard[late[0]][1].token_ids) == 32 - 21 + 1  # Up to the end of its own page.
+    assert first.token_ids == alone(pool, LONG[:20], max_tokens=44).token_ids
+
+
+@pytest.mark.parametrize("heavy", ["prompts", "choices", "another key"])
+def test_a_short_request_does_not_wait_behind_heavy_ones(pool, heavy):
+    bench = tiny.Bench(pool, max_running=8)
+    bench.profile.latencies["big"] = tiny.latency(100, 50)
+    long = ask(pool, max_tokens=400, speculation="off")
+    if heavy == "prompts":
+        bench.add(*(ask(pool, LONG[n:]) for n in range(4)))
+    elif heavy == "choices":
+        bench.add(*(replace(long, choice=i, family="f") for i in range(200)))
+    else:
+        bench.add(*(replace(long, scope="other") for _ in range(20)))
+    bench.scheduler.run_round()
+    bench.add(short := ask(pool, "xyz", max_tokens=3, speculation="off"))
+    for _ in range(4):
+        bench.scheduler.run_round()
+    assert bench.output(short).finish_reason == "length"
+
+
+def test_with_one_place_requests_take_turns_choice_by_choice(pool):
+    bench, many = tiny.Bench(pool, max_running=1), ask(pool, max_tokens=2, speculation="off")
+    bench.add(*(replace(many, choice=i, family="f") for i in range(50)), one := replace(many))
+    for _ in range(4):
+        bench.scheduler.run_round()
+    assert bench.output(one).finish_reason == "length"

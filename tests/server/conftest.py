@@ -46,8 +46,8 @@ def held(monkeypatch):
         if any(generation.produced for generation in scheduler.queue.running):
             release.wait(0.01)
             if not release.is_set():
-                return
-        run_round(scheduler)
+                return False
+        return run_round(scheduler)
 
     monkeypatch.setattr(Scheduler, "run_round", slowly)
     yield release

@@ -102,7 +102,7 @@ def test_a_hung_step_or_a_dead_device_fails_requests_and_health(serving, folder,
 def server_process(folder, seconds_a_round, *flags):
     slow = (
         "import time; from specrouter.engine.scheduler import Scheduler as S\n"
-        f"S.run_round = lambda s, run=S.run_round: (time.sleep({seconds_a_round}), run(s))"
+        f"S.run_round = lambda s, run=S.run_round: (time.sleep({seconds_a_round}), run(s))[1]"
     )
     return serve_process("--target", folder / "big", *flags, first=slow)
 
