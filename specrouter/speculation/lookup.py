@@ -3,22 +3,22 @@
 from specrouter.speculation.grammar import Constraint
 from specrouter.speculation.proposal import Proposal
 
-_SIZES = (8, 3, 2, 1)  # The n-grams indexed. The longest that is found supplies the candidates.
-_CANDIDATES = 4  # The latest places kept for each n-gram.
+_SIZES = (8, 3, 2, 1)  # The n-grams looked for. The longest that is found supplies the candidates.
+_CANDIDATES = 4  # The latest places of that n-gram.
 _LONGEST_MATCH = 40
 
 
 class Lookup:
     """Copies from the request's own tokens or, given a `text`, from that.
 
-    Indexing a token and proposing one cost the same however long the text is.
+    It searches a string that has a character for each token. An index would take a long
+    prompt tens of milliseconds to build, for each choice, while every stream waits.
     """
 
     def __init__(self, text: list[int] | None = None, constraint: Constraint | None = None) -> None:
         self._text = text
         self._constraint = constraint
-        self._places: dict[tuple[int, ...], tuple[int, ...]] = {}  # What follows each n-gram.
-        self._indexed = 1
+        self._spelt = ""
 
     @classmethod
     def of_prediction(
@@ -41,8 +41,9 @@ class Lookup:
 
     def _copy(self, tokens: list[int], committed: int, most: int) -> list[Proposal]:
         text = tokens if self._text is None else self._text
-        self._index(text, committed if self._text is None else len(text))
-        found = (self._places.get(tuple(tokens[-size:])) for size in _SIZES)
+        end = committed if self._text is None else len(text)
+        self._spelt += "".join(map(chr, text[len(self._spelt) : end]))
+        found = (self._places(tokens[-size:]) for size in _SIZES)
         places = next(filter(None, found), ())
         if not places:
             return []
@@ -53,13 +54,13 @@ class Lookup:
         # Each accepted token lengthens the match, and a longer match is likelier to go on.
         return [Proposal(t, (matched + i) / (matched + i + 4)) for i, t in enumerate(copied)]
 
-    def _index(self, text: list[int], end: int) -> None:
-        for place in range(self._indexed, end):
-            for size in _SIZES:
-                if size <= place:
-                    gram = tuple(text[place - size : place])
-                    self._places[gram] = (*self._places.get(gram, ())[1 - _CANDIDATES :], place)
-        self._indexed = max(self._indexed, end)
+    def _places(self, gram: list[int]) -> list[int]:
+        """Where the tokens lie that last followed this n-gram."""
+        sought, places, end = "".join(map(chr, gram)), list[int](), max(0, len(self._spelt) - 1)
+        while len(places) < _CANDIDATES and (start := self._spelt.rfind(sought, 0, end)) >= 0:
+            places.append(start + len(gram))
+            end = places[-1] - 1
+        return places
 
 
 def _match(tokens: list[int], text: list[int], place: int) -> int:
