@@ -86,4 +86,4 @@ def prompt_of(sample: Sample, tokenizer: Tokenizer) -> str | list[dict[str, str]
 def encoded(prompt: str | list[dict[str, str]], tokenizer: Tokenizer) -> list[int]:
     if isinstance(prompt, str):
         return tokenizer.encode(prompt)
-    return tokenizer.encode(tokenizer.render_chat(prompt), add_special_tokens=False)
+    return tokenizer.encode_chat(prompt)

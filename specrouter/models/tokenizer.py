@@ -2,11 +2,12 @@
 
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from specrouter.errors import RequestError, SetupError, first_line
+from specrouter.models import markers
 
 _CUT_TOKENS = 64  # Cutting a text adds fewer tokens than this at the cut.
 
@@ -32,6 +33,8 @@ class Tokenizer:
         self.special = frozenset(i for i, t in tokenizer.added_tokens_decoder.items() if t.special)
         if chat_template is not None:
             tokenizer.chat_template = chat_template
+        self._markers = markers.prepare(self._backend, self.chat_template)
+        if chat_template is not None:
             try:
                 self.render_chat([{"role": "user", "content": "Hello"}])
             except RequestError as error:
@@ -55,6 +58,41 @@ class Tokenizer:
             if size >= len(text) or len(encoding) > most + _CUT_TOKENS:
                 return list(encoding.ids)
             size *= 4
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        most: int = 2**40,
+    ) -> list[int]:
+        """As `encode`. Only the markers that the template itself writes become control tokens."""
+        text = self.render_chat(messages, variables, tools)
+        tokens = self.encode(text, most, False, "messages")
+        if len(tokens) > most:
+            return tokens
+        found = {token: self._markers[token] for token in self._markers.keys() & tokens}
+        # Markers that are not special, such as <think>, are part of what the model itself says.
+        special = [marker for token, marker in found.items() if token in self.special]
+
+        def guarded(guard: Callable[[list[str]], Callable[[str], str]]) -> str:
+            own, theirs = guard(special), guard(list(found.values()))
+            parts: list[Any] = [
+                [
+                    markers.each_text(m, own if m.get("role") == "assistant" else theirs)
+                    for m in messages
+                ],
+                *(markers.each_text(part, theirs) for part in (variables, tools)),
+            ]
+            return text if parts == [messages, variables, tools] else self.render_chat(*parts)
+
+        # A template that cuts or joins texts can make a marker out of pieces. Guarding against
+        # that also hides from it the tags that it looks for, so it is done only where needed.
+        safe = min(
+            map(guarded, (markers.split_markers, markers.split_beginnings)),
+            key=lambda rendered: sum(map(rendered.count, found.values())),
+        )
+        return tokens if safe == text else self.encode(safe, most, False, "messages")
 
     def render_chat(
         self,
