@@ -46,7 +46,10 @@ class Loader:
                 with _quiet():
                     executors[spec.name] = build(placement, pages, target)
             except SetupError as error:
-                if not target:
+                broken = isinstance(error, trust.BrokenWeights)
+                if broken and placement is placements[-1]:
+                    raise SetupError(f"cannot run {spec.model}: {error}") from error
+                if not (target or broken):
                     raise
                 log.warning("Leaving out %s: %s", spec.name, error)
         return executors

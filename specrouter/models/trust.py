@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from specrouter.errors import SetupError
 from specrouter.models.arrays import to_host
 from specrouter.models.executor import Array, Span
 
@@ -21,13 +22,23 @@ _TOLERANCES = {
 }
 
 
+class BrokenWeights(SetupError):
+    """A model gives NaN or infinity whatever runs it."""
+
+
 def stock_logits(model: Any, vocabulary: int) -> Array:
     """What a transformers model gives for the rows that `our_logits` returns."""
     import torch
 
     with torch.inference_mode():
         tokens = torch.tensor([_tokens(vocabulary)], device=model.device)
-        return model(tokens, use_cache=False).logits[0, _KEPT:].float().cpu().numpy()
+        logits = model(tokens, use_cache=False).logits[0, _KEPT:].float().cpu().numpy()
+    if np.isfinite(logits).all():
+        return logits
+    for name, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise BrokenWeights(f"its tensor {name} holds NaN or infinity; download it again")
+    raise BrokenWeights(f"its numbers overflow in {model.dtype}; give it another dtype")
 
 
 def our_logits(forward: Callable[[Sequence[Span]], Array], vocabulary: int) -> Array:

@@ -184,3 +184,18 @@ def test_a_native_model_that_fails_its_check_falls_back_to_torch(folder, monkeyp
 def test_every_shipped_pool_file_reads():
     names = {read_pool(path).name for path in shipped("chains").glob("*.toml")}
     assert names >= {"gpt2", "llama3-8b", "llama3-70b", "qwen3-8b"}
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_nan_weights_are_named_and_stop_the_start_only_in_the_target(
+    folder, tmp_path, backend, caplog
+):
+    broken = tiny.model()
+    broken.model.layers[1].mlp.up_proj.weight.data[3, 4] = float("nan")
+    tiny.save(broken, tmp_path / "broken")
+    cause = "its tensor model.layers.1.mlp.up_proj.weight holds NaN"
+    with pytest.raises(SetupError, match=cause):
+        tiny.pool_of(tmp_path / "broken", backend=backend)
+    pool = tiny.pool_of(folder / "big", tmp_path / "broken", folder / "near", backend=backend)
+    assert list(pool.models) == ["near", "big"]
+    assert f"Leaving out broken: {cause}" in caplog.text

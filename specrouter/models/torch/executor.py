@@ -43,6 +43,8 @@ class TorchExecutor:
                 )
             self.model.set_attn_implementation(attention.NAME)
             self._expect(stock, "its logits over paged KV differ, so it cannot be rolled back")
+        except trust.BrokenWeights:
+            raise
         except torch.OutOfMemoryError as error:
             raise SetupError(
                 f"{self.device} ran out of memory for {placement.spec.name}; lower --kv-memory"
