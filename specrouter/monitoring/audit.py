@@ -9,7 +9,7 @@ from typing import Any
 from specrouter.engine.generation import Generation
 from specrouter.engine.request import Output, Request, Speculation
 from specrouter.engine.scheduler import Scheduler
-from specrouter.errors import EngineError
+from specrouter.errors import SpecRouterError
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ class Auditor:
         """A request that arrives cancels this, and it starts again at the next pause."""
         (request, expected), tokens = self._waiting[0], list[int]()
 
-        def listen(output: Output | EngineError) -> None:
-            if isinstance(output, EngineError):
+        def listen(output: Output | SpecRouterError) -> None:
+            if isinstance(output, SpecRouterError):
                 self._waiting.popleft()
                 return
             tokens.extend(output.token_ids)

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import RequestError
 from specrouter.monitoring import metrics, rollout
 from specrouter.monitoring.audit import Auditor
-from specrouter.monitoring.settings import Settings
+from specrouter.monitoring.settings import Save, Settings
 from specrouter.monitoring.slo import Slo
 from specrouter.monitoring.steps import reading_of
 from specrouter.names import Chain
@@ -31,9 +30,7 @@ _GUARD_EVERY = 100  # Steps.
 
 
 class Monitor:
-    def __init__(
-        self, scheduler: Scheduler, settings: Settings, save: Callable[[Settings], None]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, settings: Settings, save: Save) -> None:
         self.settings = Settings()
         self.tripped = False  # Whether it was the guard that set the share to 0.
         self._scheduler = scheduler
@@ -52,10 +49,10 @@ class Monitor:
         scheduler.observers.append(self)
         scheduler.chores.append(self._auditor)
 
-    def change(self, **changes: Any) -> None:
-        """Applies and saves all of the changes, or none."""
+    def change(self, **changes: Any) -> str | None:
+        """Applies all of the changes or none, and returns any reason why they were not saved."""
         self.adopt(replace(self.settings, **changes))
-        self._save(self.settings)
+        return self._save({name: getattr(self.settings, name) for name in changes})
 
     def adopt(self, settings: Settings) -> None:
         policy = Policy(

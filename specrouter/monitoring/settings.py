@@ -2,17 +2,24 @@
 
 import json
 import logging
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from specrouter.errors import RequestError, SetupError, first_line
+from filelock import FileLock
+
+from specrouter.errors import RequestError, SetupError, SpecRouterError, first_line
 from specrouter.files import read_text, write_text
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
+_LOCK_S = 1  # Another server holds the lock only while it writes.
+
+# Keeps changed fields across restarts, or says why it could not.
+Save = Callable[[Mapping[str, Any]], str | None]
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,12 @@ class Settings:
                 raise RequestError(f"red_{name} must not exceed green_{name}", f"red_{name}")
 
 
+def starting_settings(path: Path | None) -> Settings:
+    if (settings := read_settings(path)) != Settings():
+        log.info("Using the operator's settings in %s", path)
+    return settings
+
+
 def read_settings(path: Path | None) -> Settings:
     """A file that cannot be understood is moved aside, so that the next change does not lose it."""
     if path is None or not path.exists():
@@ -46,9 +59,7 @@ def read_settings(path: Path | None) -> Settings:
     try:
         stored = dict(json.loads(read_text(path)))
         if (version := stored.pop("version")) == VERSION:
-            settings = Settings(**stored)
-            log.info("Using the operator's settings in %s", path)
-            return settings
+            return Settings(**stored)
     except (SetupError, RequestError, KeyError, TypeError, ValueError) as error:
         aside = path.with_suffix(".corrupt")
         log.warning("%s is corrupt (%s); moving it to %s", path, first_line(error), aside.name)
@@ -58,10 +69,20 @@ def read_settings(path: Path | None) -> Settings:
     raise SetupError(f"{path} has format version {version!r}; upgrade SpecRouter, or remove it")
 
 
-def write_settings(path: Path | None, settings: Settings) -> None:
-    """A full disk must not stop an operator from turning speculation off, so this only warns."""
+def save_changes(path: Path | None, changes: Mapping[str, Any]) -> str | None:
+    """Returns why not, if it fails: a full disk must not stop an operator's change.
+
+    Only these fields are written, because other servers of the pool may share the file.
+    """
+    if path is None:
+        return None
     try:
-        if path:
-            write_text(path, json.dumps({"version": VERSION, **asdict(settings)}, indent=2) + "\n")
-    except SetupError as error:
-        log.warning("The change holds only until a restart: %s", error)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock"), _LOCK_S):
+            stored = asdict(replace(read_settings(path), **changes))
+            write_text(path, json.dumps({"version": VERSION, **stored}, indent=2) + "\n")
+    except (SpecRouterError, OSError) as error:
+        warning = f"The change holds only until a restart: {first_line(error)}"
+        log.warning("%s", warning)
+        return warning
+    return None

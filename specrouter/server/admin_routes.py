@@ -26,10 +26,14 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
             raise RequestError(f"the replicas that are up are {sorted(reports)}", "replica")
         return reports[min(reports) if replica is None else replica]
 
-    async def change(body: RolloutBody | ThresholdsBody) -> None:
+    async def change(changes: dict[str, Any]) -> dict[str, Any]:
+        unsaved = await engines.change(changes)
+        return {"warning": unsaved} if unsaved else {}
+
+    def given(body: RolloutBody | ThresholdsBody) -> dict[str, Any]:
         if not (changes := body.model_dump(exclude_none=True)):
             raise RequestError(f"give any of {', '.join(type(body).model_fields)}")
-        await engines.change(changes)
+        return changes
 
     @routes.get("/admin/chain")
     async def chain(replica: Replica = None) -> dict[str, Any]:
@@ -39,8 +43,7 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
     @routes.put("/admin/chain")
     async def pin(body: PinBody) -> dict[str, Any]:
         """Pins a chain, turns speculation off, or returns to auto."""
-        await engines.change({"speculation": body.speculation})
-        return await chain()
+        return await change({"speculation": body.speculation}) | await chain()
 
     @routes.get("/admin/profile")
     async def profile(replica: Replica = None) -> dict[str, Any]:
@@ -56,8 +59,7 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
 
     @routes.put("/admin/slo")
     async def set_thresholds(body: ThresholdsBody) -> dict[str, Any]:
-        await change(body)
-        return await slo()
+        return await change(given(body)) | await slo()
 
     @routes.get("/admin/rollout")
     async def rollout() -> dict[str, Any]:
@@ -72,8 +74,7 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
 
     @routes.put("/admin/rollout")
     async def roll_out(body: RolloutBody) -> dict[str, Any]:
-        await change(body)
-        return await rollout()
+        return await change(given(body)) | await rollout()
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:

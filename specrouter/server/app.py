@@ -11,7 +11,7 @@ from prometheus_client import Counter
 
 from specrouter.engine.router import SpecRouter
 from specrouter.monitoring.metrics import PREFIX
-from specrouter.monitoring.settings import read_settings, write_settings
+from specrouter.monitoring.settings import save_changes, starting_settings
 from specrouter.server import errors, openapi
 from specrouter.server.access import Access, Gate
 from specrouter.server.admin_routes import admin_routes
@@ -34,11 +34,12 @@ def create_app(
 
     The operator's settings are kept in `state_file`, if there is one.
     """
-    engines = OneEngine(router, read_settings(state_file), partial(write_settings, state_file))
+    engines = OneEngine(router, starting_settings(state_file), partial(save_changes, state_file))
     return assemble(engines, client_routes(router, names, request_timeout), access or Access())
 
 
 def client_routes(router: SpecRouter, names: Sequence[str], request_timeout: float) -> APIRouter:
+    _ = router.pool.tokenizer.for_grammars  # Built on first use, it would stop every stream.
     routes = APIRouter()
     routes.include_router(openai_routes(router, names, request_timeout))
     routes.include_router(tokenizer_routes(router.pool))

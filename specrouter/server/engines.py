@@ -8,7 +8,7 @@ from specrouter.engine.reports import chain_report, profile_report
 from specrouter.engine.router import SpecRouter
 from specrouter.engine.scheduler import Scheduler
 from specrouter.monitoring.monitor import Monitor
-from specrouter.monitoring.settings import Settings
+from specrouter.monitoring.settings import Save, Settings
 
 
 class Engines(Protocol):
@@ -20,16 +20,17 @@ class Engines(Protocol):
     async def gather(self, report: str) -> dict[int, Any]:
         """The "chain", "profile", "slo", "rollout" or "metrics" of each that is up."""
 
-    async def change(self, changes: dict[str, Any]) -> None:
-        """Changes fields of the settings everywhere, or raises and changes nothing."""
+    async def change(self, changes: dict[str, Any]) -> str | None:
+        """Changes fields of the settings everywhere, or raises and changes nothing.
+
+        Returns any reason why the change was not saved.
+        """
 
 
 class OneEngine:
     count = 1
 
-    def __init__(
-        self, router: SpecRouter, settings: Settings, save: Callable[[Settings], None]
-    ) -> None:
+    def __init__(self, router: SpecRouter, settings: Settings, save: Save) -> None:
         self._engine = router.engine
         self.monitor = self._engine.call(lambda s: Monitor(s, settings, save)).result()
 
@@ -41,8 +42,10 @@ class OneEngine:
         of_engine = {"chain": chain_report, "profile": profile_report}.get(report)
         return {0: await self.call(of_engine or (lambda _: getattr(self.monitor, report)()))}
 
-    async def change(self, changes: dict[str, Any]) -> None:
-        await self.call(lambda _: self.monitor.change(**changes))
+    async def change(self, changes: dict[str, Any]) -> str | None:
+        return await asyncio.wrap_future(
+            self._engine.call(lambda _: self.monitor.change(**changes))
+        )
 
     async def call(self, function: Callable[[Scheduler], Any]) -> Any:
         return await asyncio.wrap_future(self._engine.call(function))

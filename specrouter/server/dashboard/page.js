@@ -21,7 +21,10 @@ async function call(path, method = "GET", body = undefined) {
 }
 
 async function change(path, body) {
-  refusal = await call(path, "PUT", body).then(() => "", (error) => error.message);
+  refusal = await call(path, "PUT", body).then(
+    async (response) => (await response.json()).warning ?? "",
+    (error) => error.message,
+  );
   await refresh();
 }
 

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from specrouter.errors import EngineError, RequestError
-from specrouter.monitoring.settings import Settings, read_settings, write_settings
+from specrouter.monitoring.settings import save_changes, starting_settings
 from specrouter.server import openapi
 from specrouter.server.access import Access
 from specrouter.server.app import assemble
@@ -47,7 +47,7 @@ class Fleet:
         self._up = set(self._loads)
         self._relays: dict[asyncio.Task[None], EngineError | None] = {}  # And why it was stopped.
         self._lock = asyncio.Lock()
-        settings = read_settings(state_file)
+        settings = starting_settings(state_file)
         if refusal := handles[0].refusal.remote(settings).result():
             log.warning("Dropping the saved pin, which does not fit this pool: %s", refusal[0])
             settings = replace(settings, speculation="auto")
@@ -60,14 +60,15 @@ class Fleet:
     async def gather(self, report: str) -> dict[int, Any]:
         return await self._ask_all(lambda handle: handle.report.remote(report))
 
-    async def change(self, changes: dict[str, Any]) -> None:
+    async def change(self, changes: dict[str, Any]) -> str | None:
         async with self._lock:
             settings = replace(self._revision[1], **changes)
             for refusal in (await self._ask_all(lambda h: h.refusal.remote(settings))).values():
                 if refusal:
                     raise RequestError(*refusal)
-            self._revise(settings)
+            unsaved = self._revise(changes)
         await self._ask_all(lambda handle: handle.sync.remote(self._revision))
+        return unsaved
 
     async def watch(self, index: int) -> None:
         """Finds a replica that has died or come back, and spreads its guard's decision."""
@@ -83,7 +84,7 @@ class Fleet:
                     log.info("Replica %d is back", index)
                     self._up.add(index)
                 if tripped and revision is self._revision:
-                    self._revise(replace(revision[1], share=0.0))
+                    self._revise({"share": 0.0})
             await asyncio.sleep(_POLL_S)
 
     def stop(self, reason: EngineError) -> None:
@@ -155,9 +156,9 @@ class Fleet:
             raise EngineError("no replica is up; try again shortly")
         return dict(sorted(answers.items()))
 
-    def _revise(self, settings: Settings) -> None:
-        self._revision = self._revision[0] + 1, settings
-        write_settings(self._state_file, settings)
+    def _revise(self, changes: dict[str, Any]) -> str | None:
+        self._revision = self._revision[0] + 1, replace(self._revision[1], **changes)
+        return save_changes(self._state_file, changes)
 
     def _lose(self, index: int) -> None:
         if index in self._up:
