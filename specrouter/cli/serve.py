@@ -88,7 +88,7 @@ def serve(
     """Serve a pool behind an OpenAI-compatible API."""
     from specrouter.server.access import Access
     from specrouter.server.app import create_app
-    from specrouter.server.running import Server
+    from specrouter.server.running import Server, favour_the_engine
 
     configure_logs(log_format, log_steps)
     if not api_key and "SPECROUTER_API_KEY" in os.environ:  # typer would split it at its spaces.
@@ -133,6 +133,7 @@ def serve(
         log.info(
             "Serving %s at %s/v1, with a live page at %s/dashboard", spec.target.model, url, url
         )
+        favour_the_engine()
         server = Server(app, drain_timeout, stop)
         failure.add_done_callback(server.leave)
         server.serve_on(listener)

@@ -19,6 +19,7 @@ from specrouter.monitoring.settings import Settings
 from specrouter.server import errors
 from specrouter.server.app import client_routes
 from specrouter.server.engines import OneEngine
+from specrouter.server.running import favour_the_engine
 
 # Settings with the number of their revision. They come with every call, so that a replica that
 # was restarted has them before its first request.
@@ -46,6 +47,7 @@ class Replica:
         self._app = FastAPI(openapi_url=None)
         errors.install(self._app)
         self._app.include_router(client_routes(self._router, recipe.names, recipe.request_timeout))
+        favour_the_engine()
 
     def check_health(self) -> None:
         if self._router.engine.failure.done():
