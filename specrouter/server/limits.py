@@ -12,7 +12,11 @@ from specrouter.server.errors import error_response
 MAX_BODY_BYTES = 8 << 20
 MAX_NESTING = 64
 MAX_CONTAINERS = 100_000  # Each array or object takes far more memory parsed than as text.
+# Parsing and validating hold the GIL, and so every stream, for as long as these take.
+MAX_KEYS = 1 << 16
+MAX_VALUES = 1 << 20
 _UPLOAD_S = 60
+_SMALL_BYTES = 1 << 16  # Looked over in less time than a thread takes to start.
 
 
 class BodyLimits:
@@ -34,7 +38,9 @@ class BodyLimits:
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        return await (_misshapen(body) or self._app)(scope, replay, send)
+        small = len(body) < _SMALL_BYTES
+        refusal = _misshapen(body) if small else await asyncio.to_thread(_misshapen, body)
+        return await (refusal or self._app)(scope, replay, send)
 
 
 async def _read(scope: Scope, receive: Receive) -> bytes | Response:
@@ -50,15 +56,21 @@ async def _read(scope: Scope, receive: Receive) -> bytes | Response:
 
 
 def _misshapen(body: bytes) -> Response | None:
-    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+    if len(body) < _SMALL_BYTES and body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return None
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    others = bytes(set(range(256)) - set(b'"[]{}'))
+    others = bytes(set(range(256)) - set(b'"[]{}:,'))
     marks = np.frombuffer(unescaped.translate(None, others), dtype=np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    if len(brackets) > 2 * MAX_CONTAINERS:
-        return error_response(400, f"the body has more than {MAX_CONTAINERS} arrays and objects")
+    outside = marks[~(np.logical_xor.accumulate(quotes) | quotes)].tobytes()
+    brackets = np.frombuffer(outside.translate(None, b":,"), dtype=np.uint8)
+    for count, most, things in (
+        (len(brackets) // 2, MAX_CONTAINERS, "arrays and objects"),
+        (outside.count(b":"), MAX_KEYS, "keys"),
+        (outside.count(b","), MAX_VALUES, "values"),
+    ):
+        if count > most:
+            return error_response(400, f"the body has more than {most} {things}")
     if np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0) > MAX_NESTING:
         return error_response(400, f"the body nests more than {MAX_NESTING} levels deep")
     return None

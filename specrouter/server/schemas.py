@@ -8,6 +8,8 @@ from specrouter.engine.checks import MAX_BIASES, MAX_LOGPROBS, RANGES
 from specrouter.routing.cost import MAX_LENGTH
 
 MAX_CHOICES = 256  # Prompts × n.
+MAX_MESSAGES = 4096
+MAX_LOGPROB_ENTRIES = 1 << 20  # Held for one response. Each takes about 200 bytes.
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # A long list must not become as many errors.
@@ -49,6 +51,9 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | List[TextPart] = ""
     tool_calls: List[ToolCall] = []
+
+
+Messages = Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class Function(Body):
@@ -157,7 +162,7 @@ class CompletionBody(GenerationBody):
 class ChatBody(GenerationBody):
     """Unknown fields are ignored, and null means absent."""
 
-    messages: Annotated[List[Message], Field(min_length=1)]
+    messages: Messages
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     logprobs: bool = False
@@ -171,7 +176,7 @@ class TokenizeBody(Body):
     """Give `prompt` or `messages`."""
 
     prompt: str | None = None
-    messages: Annotated[List[Message], Field(min_length=1)] | None = None
+    messages: Messages | None = None
     add_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
 
