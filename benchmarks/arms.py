@@ -17,7 +17,7 @@ from specrouter.engine.checks import parse_speculation
 from specrouter.engine.options import Options
 from specrouter.engine.request import Metrics, Output, Request
 from specrouter.engine.scheduler import Scheduler
-from specrouter.errors import EngineError
+from specrouter.errors import SpecRouterError
 from specrouter.kv.pages import PagePool
 from specrouter.kv.sequence import KvCache
 from specrouter.models.pool import Pool
@@ -61,8 +61,8 @@ class Arm:
     def ms_per_token(self) -> float:
         return 1000 * sum(self.seconds) / sum(self.tokens)
 
-    def _hear(self, index: int, output: Output | EngineError) -> None:
-        if isinstance(output, EngineError):
+    def _hear(self, index: int, output: Output | SpecRouterError) -> None:
+        if isinstance(output, SpecRouterError):
             raise output
         self.answers[index] += output.token_ids
         self.metrics += output.metrics or Metrics()

@@ -16,33 +16,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-POOL = """
-[target]
-name = "big"
-model = "big"
-
-[[drafters]]
-name = "far"
-model = "far"
-quantization = "int8"
-
-[[drafters]]
-name = "near"
-model = "near"
-
-[[drafters]]
-name = "twin"
-model = "big"
-
-[[drafters]]
-from_target = true
-quantization = "int4"
-
-[[drafters]]
-from_target = true
-layers = 2
-"""
-
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_settings(tmp_path_factory):
@@ -55,14 +28,7 @@ def _own_settings(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    """Holds `big`, the drafters `near` and `far`, and `tiny.toml`, with every kind of model."""
-    folder, big = tmp_path_factory.mktemp("models"), tiny.model()
-    tiny.save(big, folder / "big")
-    tiny.save(tiny.blurred(big, 0.03, 1), folder / "near")
-    tiny.save(tiny.blurred(big, 0.08, 2), folder / "far")
-    (folder / "tiny.toml").write_text(POOL)
-    (folder / "classical.toml").write_text('rule = "classical"\n' + POOL)
-    return folder
+    return tiny.write_pools(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture(scope="session")

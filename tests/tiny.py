@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output
 from specrouter.engine.scheduler import Scheduler
-from specrouter.errors import EngineError
+from specrouter.errors import SpecRouterError
 from specrouter.kv.sequence import KvCache
 from specrouter.models.executor import PAGE_SIZE, Span
 from specrouter.models.pool import Pool
@@ -24,6 +24,32 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>{{ speaker | default('assistant') }}: {% endif %}"
 )
+POOL = """
+[target]
+name = "big"
+model = "big"
+
+[[drafters]]
+name = "far"
+model = "far"
+quantization = "int8"
+
+[[drafters]]
+name = "near"
+model = "near"
+
+[[drafters]]
+name = "twin"
+model = "big"
+
+[[drafters]]
+from_target = true
+quantization = "int4"
+
+[[drafters]]
+from_target = true
+layers = 2
+"""
 
 
 def tokenizer(reverse=False):
@@ -131,6 +157,17 @@ def save(built, folder, words=None, **options):
     return folder
 
 
+def write_pools(folder):
+    """`big`, the drafters `near` and `far`, and pool files with every kind of model."""
+    big = model()
+    save(big, folder / "big")
+    save(blurred(big, 0.03, 1), folder / "near")
+    save(blurred(big, 0.08, 2), folder / "far")
+    (folder / "tiny.toml").write_text(POOL)
+    (folder / "classical.toml").write_text('rule = "classical"\n' + POOL)
+    return folder
+
+
 def span(tokens, start, end, pages, wanted=None):
     positions = list(range(start, end))
     slots = [pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
@@ -179,7 +216,7 @@ class Bench:
 
     def output(self, request):
         for piece in self.heard[request]:
-            if isinstance(piece, EngineError):
+            if isinstance(piece, SpecRouterError):
                 raise piece
         return Output.join(self.heard[request])
 

@@ -6,7 +6,8 @@ from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any, cast
 
-from specrouter.engine.grammars import compile_grammar, lark_for
+from specrouter.engine.compiler import compile_grammar
+from specrouter.engine.grammars import grammar_of, lark_for
 from specrouter.engine.request import Request, Speculation
 from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
@@ -37,7 +38,14 @@ RANGES: dict[str, tuple[type, float, float]] = {
 SAMPLING_FIELDS = frozenset(field.name for field in fields(Sampling))
 
 
-def build_request(
+def build_request(pool: Pool, prompt: Prompt, **settings: Any) -> Request:
+    request = check_request(pool, prompt, **settings)
+    if request.grammar:
+        compile_grammar(request.grammar, pool.tokenizer)
+    return request
+
+
+def check_request(
     pool: Pool,
     prompt: Prompt,
     *,
@@ -62,8 +70,9 @@ def build_request(
     user: str | None = None,
     **sampling: Any,
 ) -> Request:
-    """With no `max_tokens`, the answer may fill the context.
+    """The request, with any grammar still to compile.
 
+    With no `max_tokens`, the answer may fill the context.
     `grammar` is the field to blame for it, and Lark that defines the rule `answer`.
     """
     vocabulary = pool.checkpoint.vocabulary
@@ -123,7 +132,7 @@ def build_request(
         include_stop_str_in_output=include_stop_str_in_output,
         skip_special_tokens=skip_special_tokens,
         grammar=next(
-            (compile_grammar(pool, lark, p, is_thinking(pool, prompt)) for p, lark in grammars),
+            (grammar_of(pool, lark, p, is_thinking(pool, prompt)) for p, lark in grammars),
             None,
         ),
         logprobs=logprobs,
@@ -172,10 +181,8 @@ def _encode(
     tools: Sequence[Mapping[str, Any]] | None,
 ) -> list[int]:
     if len(prompt) and isinstance(prompt[0], Mapping):
-        text = pool.tokenizer.render_chat(
-            cast(Sequence[Mapping[str, Any]], prompt), variables, tools
-        )
-        return pool.tokenizer.encode(text, pool.context, False, "messages")
+        messages = cast(Sequence[Mapping[str, Any]], prompt)
+        return pool.tokenizer.encode_chat(messages, variables, tools, pool.context)
     return list(cast(Sequence[int], prompt))
 
 

@@ -4,11 +4,12 @@ import logging
 from collections import Counter
 
 from specrouter.engine.generation import Generation
-from specrouter.errors import EngineError, first_line, is_out_of_memory
+from specrouter.errors import EngineError, SpecRouterError, first_line, is_out_of_memory
 from specrouter.kv.sequence import KvCache, Sequence
 from specrouter.models.pool import Pool
 from specrouter.names import Chain
 from specrouter.speculation.driver import Call
+from specrouter.speculation.grammar import Strained
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,9 @@ class Failures:
 
     def recover(self, generation: Generation, call: Call | None, error: Exception) -> None:
         """A request goes on without a drafter that failed. Any other failure is its own end."""
-        if isinstance(error, EngineError):
+        if isinstance(error, Strained):
+            generation.sequence.restart_step()
+        elif isinstance(error, SpecRouterError):
             generation.fail(error)
         elif call and call.model != self._pool.target:
             log.warning("Drafter %s drops out of a request: %s", call.model, first_line(error))

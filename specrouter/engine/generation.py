@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
 
 from specrouter.engine.request import Metrics, Output, Request
 from specrouter.engine.text import TextStream
-from specrouter.errors import EngineError
+from specrouter.errors import SpecRouterError
 from specrouter.kv.sequence import Sequence
 from specrouter.models.arrays import beside
 from specrouter.models.executor import Array
@@ -28,7 +29,7 @@ from specrouter.speculation.step import Step
 from specrouter.speculation.verdict import Verdict, judge
 
 # Called on the engine's thread with each piece of the answer, or with why there is no more.
-Listener = Callable[[Output | EngineError], None]
+Listener = Callable[[Output | SpecRouterError], None]
 
 
 class Generation:
@@ -37,18 +38,8 @@ class Generation:
     ) -> None:
         self.request = request
         self.sequence = sequence
-        sampler = Sampler(
-            request.sampling, len(request.prompt), request.end_tokens, request.grammar
-        )
-        self.chooser = Chooser(
-            sampler, make_rule(rule, request.sampling, request.choice), request.logprobs
-        )
+        self._rule = rule
         self.band = band(request.sampling.temperature)
-        self.lookups = {NGRAM: Lookup(None, sampler.constraint), PREDICTION: Lookup([])}
-        if request.prediction:
-            self.lookups[PREDICTION] = Lookup.of_prediction(
-                request.prompt, request.prediction, sampler.constraint
-            )
         self.offers: dict[str, list[Proposal]] = {}  # The lookups' proposals for the next step.
         self.history = History()
         self.failed_drafters: set[str] = set()
@@ -60,6 +51,20 @@ class Generation:
         self._text = text
         self._metrics = Metrics()
         self._scored: list[Logprob] | None = None if request.prompt_logprobs is None else []
+
+    # These two are made when first needed: a request may bring hundreds of choices at once.
+
+    @cached_property
+    def chooser(self) -> Chooser:
+        r = self.request
+        sampler = Sampler(r.sampling, len(r.prompt), r.end_tokens, r.grammar)
+        return Chooser(sampler, make_rule(self._rule, r.sampling, r.choice), r.logprobs)
+
+    @cached_property
+    def lookups(self) -> dict[str, Lookup]:
+        r, constraint = self.request, self.chooser.sampler.constraint
+        predicted = r.prediction and Lookup.of_prediction(r.prompt, r.prediction, constraint)
+        return {NGRAM: Lookup(None, constraint), PREDICTION: predicted or Lookup([])}
 
     @property
     def finished(self) -> bool:
@@ -160,7 +165,7 @@ class Generation:
         parts = [*last.proposers[:-1], *((name, text + held) for name, text in last.proposers[-1:])]
         self._send(replace(last, text=last.text + held, metrics=self._metrics, proposers=parts))
 
-    def fail(self, error: EngineError) -> None:
+    def fail(self, error: SpecRouterError) -> None:
         self.end("error")
         self._listener(error)
 

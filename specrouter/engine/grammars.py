@@ -1,9 +1,8 @@
-"""Compiles what an answer must look like, with llguidance. The GIL is released meanwhile."""
+"""Writes what an answer must look like as a grammar, in llguidance's Lark."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from specrouter.errors import RequestError, first_line
@@ -11,6 +10,7 @@ from specrouter.models.pool import Pool
 from specrouter.speculation.grammar import Grammar
 
 MAX_GRAMMAR_BYTES = 256 << 10
+MAX_GUIDED_CHOICES, MAX_GUIDED_CHOICE_BYTES = 1 << 15, 1 << 20
 
 # A model may lay its JSON out as it likes, but cannot lose itself in endless white space.
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}
@@ -25,7 +25,7 @@ def lark_for(param: str, value: Any) -> str:
         return f"/(?:{body})/"
     if param == "guided_choice" and isinstance(value, Sequence) and not isinstance(value, str):
         if value and all(isinstance(choice, str) for choice in value):
-            return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+            return _lark_for_choices(value)
     elif param == "guided_json":
         return lark_for_schema(value, param)
     raise RequestError(
@@ -43,10 +43,19 @@ def lark_for_schema(schema: Any, param: str) -> str:
     raise RequestError(f"{param} must be a JSON Schema object", param)
 
 
-def compile_grammar(pool: Pool, lark: str, param: str, thinking: bool) -> Grammar:
+def _lark_for_choices(choices: Sequence[str]) -> str:
+    """One terminal: as alternatives of a rule, each would be an item of the parser's every row."""
+    if len(choices) > MAX_GUIDED_CHOICES:
+        raise RequestError(f"guided_choice takes at most {MAX_GUIDED_CHOICES}", "guided_choice")
+    texts = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return f"CHOICE\nCHOICE: {' | '.join(texts)}"
+
+
+def grammar_of(pool: Pool, lark: str, param: str, thinking: bool) -> Grammar:
     """`lark` defines the rule `answer`. A model that is `thinking` may finish that first."""
-    if len(lark) > MAX_GRAMMAR_BYTES:
-        raise RequestError(f"{param} is larger than {MAX_GRAMMAR_BYTES >> 10} KiB", param)
+    most = MAX_GUIDED_CHOICE_BYTES if param == "guided_choice" else MAX_GRAMMAR_BYTES
+    if len(lark) > most:
+        raise RequestError(f"{param} is larger than {most >> 10} KiB", param)
     start = "start: answer"
     if thinking:
         end = pool.tokenizer.in_lark("</think>")
@@ -56,21 +65,5 @@ def compile_grammar(pool: Pool, lark: str, param: str, thinking: bool) -> Gramma
             else f"thought[lazy]: /(?s:.*)/ {end}"
         )
         start = f"start: thought /\\n{{0,2}}/ answer\n{thought}"
-    try:
-        matcher = _matcher(pool.tokenizer.for_grammars, f"{start}\n{lark}\n")
-    except ValueError as error:
-        raise RequestError(
-            f"{param} cannot be enforced: {first_line(error)[:300]}", param
-        ) from error
-    return Grammar(matcher, pool.checkpoint.vocabulary, pool.checkpoint.end_tokens)
-
-
-@lru_cache(maxsize=16)
-def _matcher(tokenizer: Any, lark: str) -> Any:
-    from llguidance import LLMatcher
-
-    matcher = LLMatcher(tokenizer, lark, log_level=0)
-    matcher.compute_bitmask()  # Some faults show only now.
-    if matcher.is_error():
-        raise ValueError(matcher.get_error())
-    return matcher
+    checkpoint = pool.checkpoint
+    return Grammar(f"{start}\n{lark}\n", param, checkpoint.vocabulary, checkpoint.end_tokens)

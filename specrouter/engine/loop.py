@@ -2,9 +2,9 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from specrouter.engine.generation import Listener
 from specrouter.engine.request import Output, Request
 from specrouter.engine.scheduler import Scheduler
-from specrouter.errors import BusyError, EngineError, first_line
+from specrouter.errors import BusyError, EngineError, RequestError, SpecRouterError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Engine:
         self._door = threading.RLock()  # Nothing enters the inbox once `_stopped` is set.
         self._stopped: EngineError | None = None
         # Those who wait are kept here, so that they can be told even if the engine's thread hangs.
-        self._listeners: dict[Request, Listener] = {}
+        self._listeners: dict[object, Listener] = {}
         self._futures: set[Future[Any]] = set()
         self._round: object | None = None  # Names the work since the engine last made progress.
         self._thread = threading.Thread(target=self._run, name="specrouter-engine", daemon=True)
@@ -41,10 +41,19 @@ class Engine:
     def is_running(self) -> bool:
         return self._stopped is None
 
-    def check_room(self) -> None:
-        options = self._scheduler.options
-        if len(self._listeners) >= options.max_running + options.max_queue:
-            raise BusyError("the queue is full; try again shortly")
+    @contextmanager
+    def expecting(self, count: int, listener: Listener) -> Iterator[None]:
+        """Keeps places for requests being prepared. `listener` hears if the engine stops."""
+        places = {object(): listener for _ in range(count)}
+        with self._door:
+            self._check_room(count)
+            self._listeners |= places
+        try:
+            yield
+        finally:
+            with self._door:
+                for place in places:
+                    self._listeners.pop(place, None)
 
     def submit(self, listeners: Mapping[Request, Listener]) -> None:
         """Takes all of the requests, or none."""
@@ -54,9 +63,9 @@ class Engine:
                 self._scheduler.add(request, partial(self._deliver, request))
 
         with self._door:
-            self.check_room()
+            self._check_room(len(listeners))
             self._post(add)
-            self._listeners |= listeners
+            self._listeners.update(listeners.items())
 
     def cancel(self, *requests: Request) -> None:
         """Harmless for those that have finished."""
@@ -101,13 +110,22 @@ class Engine:
                 return
             self._thread.join(0.1)
 
+    def _check_room(self, count: int) -> None:
+        most = self._scheduler.options.max_running + self._scheduler.options.max_queue
+        if self._stopped:
+            raise EngineError(str(self._stopped))
+        if count > most:
+            raise RequestError(f"prompts × n must be at most {most}, the queue's size", "n")
+        if len(self._listeners) + count > most:
+            raise BusyError("the queue is full; try again shortly")
+
     def _post(self, message: Callable[[], object]) -> None:
         if self._stopped:
             raise EngineError(str(self._stopped))
         self._inbox.put(message)
 
-    def _deliver(self, request: Request, output: Output | EngineError) -> None:
-        ends = isinstance(output, EngineError) or output.finish_reason
+    def _deliver(self, request: Request, output: Output | SpecRouterError) -> None:
+        ends = isinstance(output, SpecRouterError) or output.finish_reason
         with self._door:
             if listener := (self._listeners.pop if ends else self._listeners.get)(request, None):
                 listener(output)

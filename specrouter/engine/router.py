@@ -14,7 +14,7 @@ from specrouter.engine.options import Options
 from specrouter.engine.reports import chain_report, profile_report
 from specrouter.engine.request import Output, Request
 from specrouter.engine.scheduler import Scheduler
-from specrouter.errors import EngineError
+from specrouter.errors import SpecRouterError
 from specrouter.kv.sequence import KvCache
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import PoolSpec, choose_pool
@@ -91,12 +91,12 @@ class SpecRouter:
         self.close()
 
     def _outputs(self, request: Request) -> Iterator[Output]:
-        outputs: SimpleQueue[Output | EngineError] = SimpleQueue()
+        outputs: SimpleQueue[Output | SpecRouterError] = SimpleQueue()
         self.engine.submit({request: outputs.put})
         try:
             while True:
                 output = outputs.get()
-                if isinstance(output, EngineError):
+                if isinstance(output, SpecRouterError):
                     raise output
                 yield output
                 if output.finish_reason:

@@ -13,7 +13,7 @@ from specrouter.engine.options import Options
 from specrouter.engine.pins import Policy
 from specrouter.engine.probe import Prober
 from specrouter.engine.queue import Queue
-from specrouter.engine.request import Output, Request
+from specrouter.engine.request import Output, Request, Speculation
 from specrouter.engine.text import TextStream
 from specrouter.kv.sequence import KvCache, Sequence
 from specrouter.models.pool import Pool
@@ -171,6 +171,8 @@ class Scheduler:
             if self.pool.models[name].context < needed or self._failures.is_banned(name)
         }
         wish = self.policy.decide(generation.request, self.pool.target, unusable)
+        if (constraint := generation.chooser.sampler.constraint) and not constraint.takes_drafts:
+            wish = Speculation((self.pool.target,))
         if wish.chain is None or (len(wish.chain) > 1 and wish.chain[0] in generation.lookups):
             generation.look_up(MAX_LENGTH)
         return Situation(

@@ -10,7 +10,7 @@ from specrouter.engine.probe import compare
 from specrouter.engine.prompts import Sample
 from specrouter.engine.request import Output, Request
 from specrouter.engine.scheduler import Scheduler
-from specrouter.errors import EngineError, RequestError, SetupError
+from specrouter.errors import EngineError, RequestError, SetupError, SpecRouterError
 from specrouter.kv.sequence import KvCache, Sequence
 from specrouter.models.pool import Pool
 from specrouter.routing.profile import Profile
@@ -53,9 +53,9 @@ def survey(
     )
     answers: dict[Request, list[int]] = {request: [] for request in requests}
 
-    def listener(request: Request) -> Callable[[Output | EngineError], None]:
-        def listen(output: Output | EngineError) -> None:
-            if isinstance(output, EngineError):
+    def listener(request: Request) -> Callable[[Output | SpecRouterError], None]:
+        def listen(output: Output | SpecRouterError) -> None:
+            if isinstance(output, SpecRouterError):
                 raise output
             answers[request] += output.token_ids
             if output.finish_reason:

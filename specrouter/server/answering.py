@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,98 +12,145 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from specrouter.engine.loop import Engine
+from specrouter.engine.compiler import compile_grammar, is_light
 from specrouter.engine.request import Output, Request
-from specrouter.errors import EngineError
-from specrouter.server.errors import AsciiJSON, Overtime, error_body, status_of
+from specrouter.engine.router import SpecRouter
+from specrouter.errors import SpecRouterError
+from specrouter.server.errors import Overtime, describe
 from specrouter.server.replies import Reply
+
+KEEP_ALIVE_S = 5  # Well under the 30 or 60 s after which proxies give up on a silent stream.
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _GRACE_S = 5
+# Their own, so that heavy grammars keep no other request from being tokenised.
+_COMPILERS = ThreadPoolExecutor(2, "specrouter-grammars")
+
+
+class _Left(Exception):
+    """The client has gone."""
 
 
 class Answer(Response):
-    """Generates while it responds, and stops generating when the client leaves.
+    """Prepares and generates while it responds, and stops either when the client leaves.
 
     Outputs queue here, bounded by `max_tokens`, so a slow reader never holds up the engine.
     """
 
     def __init__(
-        self, engine: Engine, requests: list[Request], reply: Reply, stream: bool, timeout_s: float
+        self,
+        router: SpecRouter,
+        prepare: Callable[[], tuple[list[Request], Reply]],
+        choices: int,
+        stream: bool,
+        timeout_s: float,
     ) -> None:
         super().__init__()
-        self._engine = engine
-        self._requests = requests
-        self._reply = reply
+        self._engine = router.engine
+        self._tokenizer = router.pool.tokenizer
+        self._prepare = prepare
+        self._choices = choices
         self._stream = stream
         self._timeout_s = timeout_s
-        self._events: asyncio.Queue[tuple[int, Output | EngineError] | None] = asyncio.Queue()
+        self._requests: list[Request] = []
+        self._ended = threading.Event()
+        self._loop = asyncio.get_running_loop()
+        # Each choice's outputs, by its index. Before them comes only the reply, once it is ready.
+        self._events: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._submit()
         watcher = asyncio.create_task(self._watch(receive))
-        timer = asyncio.get_running_loop().call_later(self._timeout_s, self._time_out)
+        overtime = Overtime(f"the request passed its limit of {self._timeout_s:g} s")
+        timer = self._loop.call_later(self._timeout_s, self._end, overtime)
         try:
+            reply = await self._submit()
             if self._stream:
                 # A reader that has stalled for good cannot be told, and is dropped.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._timeout_s + _GRACE_S):
-                        await self._send_stream(send)
+                with suppress(TimeoutError, _Left):
+                    async with asyncio.timeout_at(timer.when() + _GRACE_S):
+                        await self._send_stream(reply, send)
             else:
-                await (await self._whole())(scope, receive, send)
+                await (await self._whole(reply))(scope, receive, send)
+        except _Left:
+            await Response(status_code=499)(scope, receive, send)
         finally:
             timer.cancel()
             watcher.cancel()
-            self._engine.cancel(*self._requests)
+            self._end(_Left())
 
-    def _time_out(self) -> None:
+    def _end(self, reason: Exception) -> None:
+        self._ended.set()
         self._engine.cancel(*self._requests)
-        self._events.put_nowait(
-            (0, Overtime(f"the request passed its limit of {self._timeout_s:g} s"))
-        )
+        self._events.put_nowait((0, reason))
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._engine.cancel(*self._requests)
-        self._events.put_nowait(None)
+        self._end(_Left())
 
-    def _submit(self) -> None:
-        loop = asyncio.get_running_loop()
+    def _deliver(self, index: int, event: object) -> None:
+        with suppress(RuntimeError):  # The server has stopped, and its loop is closed.
+            self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
 
-        def deliver(index: int, output: Output | EngineError) -> None:
-            with suppress(RuntimeError):  # The server has stopped, and its loop is closed.
-                loop.call_soon_threadsafe(self._events.put_nowait, (index, output))
+    async def _next(self) -> tuple[int, Any]:
+        index, event = await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        return index, event
 
-        self._engine.submit({r: partial(deliver, i) for i, r in enumerate(self._requests)})
+    async def _submit(self) -> Reply:
+        # The places are taken first, so that a refusal costs no tokenising.
+        with self._engine.expecting(self._choices, partial(self._deliver, 0)):
+            preparing = asyncio.create_task(self._get_ready())
+            try:
+                _, (self._requests, reply) = await self._next()
+            finally:
+                preparing.cancel()
+        self._engine.submit({r: partial(self._deliver, i) for i, r in enumerate(self._requests)})
+        assert isinstance(reply, Reply)
+        return reply
 
-    async def _next(self) -> tuple[int, Output] | None:
-        """None once every choice has finished, or the client has left."""
-        if self._reply.is_complete or (event := await self._events.get()) is None:
-            return None
-        index, output = event
-        if isinstance(output, EngineError):
-            raise output
-        return index, output
+    async def _get_ready(self) -> None:
+        try:
+            requests, reply = await asyncio.to_thread(self._prepare)
+            for grammar in {request.grammar for request in requests if request.grammar}:
+                workers = None if is_light(grammar) else _COMPILERS
+                work = partial(compile_grammar, grammar, self._tokenizer, self._ended)
+                await self._loop.run_in_executor(workers, work)
+            self._events.put_nowait((0, (requests, reply)))
+        except Exception as error:
+            self._events.put_nowait((0, error))
 
-    async def _whole(self) -> Response:
-        while event := await self._next():
-            self._reply.add(*event)
-        if not self._reply.is_complete:
-            return Response(status_code=499)
-        # The logprobs of a long prompt take a while to spell out.
-        return await asyncio.to_thread(lambda: AsciiJSON(self._reply.whole()))
+    async def _whole(self, reply: Reply) -> Response:
+        while not reply.is_complete:
+            reply.add(*await self._next())
+        body = await asyncio.to_thread(lambda: _spelt(reply.whole()).encode())
+        return Response(body, media_type="application/json")
 
-    async def _send_stream(self, send: Send) -> None:
-        async def emit(data: dict[str, Any]) -> None:
-            body = f"data: {json.dumps(data)}\n\n".encode()
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+    async def _send_stream(self, reply: Reply, send: Send) -> None:
+        def events(index: int, output: Output) -> str:
+            spell = _spelt if output.prompt_logprobs else json.dumps
+            return "".join(f"data: {spell(chunk)}\n\n" for chunk in reply.chunks(index, output))
+
+        async def emit(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
-            while event := await self._next():
-                for chunk in self._reply.chunks(*event):
-                    await emit(chunk)
-        except EngineError as error:
-            await emit(error_body(status_of(error), str(error)))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            while not reply.is_complete:
+                try:
+                    async with asyncio.timeout(KEEP_ALIVE_S):
+                        index, output = await self._next()
+                except TimeoutError:
+                    await emit(": waiting\n\n")
+                    continue
+                work = partial(events, index, output)
+                await emit(await asyncio.to_thread(work) if output.prompt_logprobs else work())
+        except SpecRouterError as error:
+            await emit(f"data: {json.dumps(describe(error)[1])}\n\n")
+        await emit("data: [DONE]\n\n", more=False)
+
+
+def _spelt(content: Any) -> str:
+    """JSON, written piece by piece: `json.dumps` would hold the GIL for all of many logprobs."""
+    return "".join(json.JSONEncoder(allow_nan=False).iterencode(content))

@@ -4,6 +4,7 @@ import json
 import logging
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -13,17 +14,14 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from specrouter.errors import BusyError, EngineError, RequestError
+from specrouter.errors import BusyError, EngineError, RequestError, SpecRouterError
 
 log = logging.getLogger(__name__)
+request_log = logging.getLogger("specrouter.requests")
 
 
 class Overtime(EngineError):
     """A request passed its time limit."""
-
-
-def status_of(error: EngineError) -> int:
-    return 429 if isinstance(error, BusyError) else 504 if isinstance(error, Overtime) else 500
 
 
 class AsciiJSON(JSONResponse):
@@ -41,6 +39,15 @@ def error_body(
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def describe(error: SpecRouterError) -> tuple[int, dict[str, Any]]:
+    """Its status, and its body."""
+    if isinstance(error, RequestError):
+        status = 404 if error.code == "model_not_found" else 400
+        return status, error_body(status, str(error), error.param, error.code)
+    status = 429 if isinstance(error, BusyError) else 504 if isinstance(error, Overtime) else 500
+    return status, error_body(status, str(error))
+
+
 def error_response(
     status: int,
     message: str,
@@ -52,22 +59,25 @@ def error_response(
 
 
 class Named:
-    """Gives every response an `x-request-id`, and a fault of ours the usual error object."""
+    """Gives every response an `x-request-id`, each refusal a log line, and a fault of ours the
+    usual error object."""
 
     def __init__(self, app: ASGIApp, count: Callable[[int], object]) -> None:
         self._app = app
         self._count = count  # Told each status of a client's route.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name, started = f"req-{secrets.token_hex(12)}", False
+        name, started = f"req-{secrets.token_hex(12)}", 0
         scope.setdefault("state", {})["name"] = name
 
         async def named(message: Message) -> None:
             nonlocal started
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["x-request-id"], started = name, True
+                MutableHeaders(scope=message)["x-request-id"], started = name, message["status"]
                 if scope["path"].startswith("/v1/"):
-                    self._count(message["status"])
+                    self._count(started)
+            elif 400 <= started < 499 and message.get("body"):
+                _log_refusal(name, scope, started, message["body"])
             await send(message)
 
         try:
@@ -79,11 +89,21 @@ class Named:
             await error_response(500, f"internal error; the log has {name}")(scope, receive, named)
 
 
+def _log_refusal(name: str, scope: Scope, status: int, body: bytes) -> None:
+    """Without the error's message, which may quote the request."""
+    fields = {"request": name, "status": status, "method": scope["method"][:16]}
+    fields["path"] = scope["path"][:100]
+    with suppress(ValueError):  # CORS refuses in plain text.
+        error = json.loads(body)["error"]
+        fields |= {key: error[key][:100] for key in ("param", "code") if error[key]}
+    request_log.info("refused", extra={"fields": fields})
+
+
 def install(app: FastAPI) -> None:
-    @app.exception_handler(RequestError)
-    async def invalid(_: Request, error: RequestError) -> JSONResponse:
-        status = 404 if error.code == "model_not_found" else 400
-        return error_response(status, str(error), error.param, error.code)
+    @app.exception_handler(SpecRouterError)
+    async def failed(_: Request, error: SpecRouterError) -> JSONResponse:
+        status, body = describe(error)
+        return AsciiJSON(body, status, {"Retry-After": "1"} if status == 429 else None)
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
@@ -97,11 +117,6 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def refused(_: Request, error: HTTPException) -> JSONResponse:
         return error_response(error.status_code, error.detail, headers=error.headers)
-
-    @app.exception_handler(EngineError)
-    async def failed(_: Request, error: EngineError) -> JSONResponse:
-        headers = {"Retry-After": "1"} if isinstance(error, BusyError) else None
-        return error_response(status_of(error), str(error), headers=headers)
 
 
 def _is_field(part: str | int) -> bool:

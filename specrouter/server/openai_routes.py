@@ -1,6 +1,5 @@
 """The routes that clients use. Those that tokenise do it on a worker thread."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from specrouter.engine.checks import check_tokens
+from specrouter.engine.request import Request as EngineRequest
 from specrouter.engine.router import SpecRouter
 from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
@@ -16,7 +16,12 @@ from specrouter.server.answering import Answer
 from specrouter.server.errors import AsciiJSON
 from specrouter.server.replies import Reply
 from specrouter.server.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from specrouter.server.translation import for_template, refuse_unsupported, requests_of
+from specrouter.server.translation import (
+    count_choices,
+    for_template,
+    refuse_unsupported,
+    requests_of,
+)
 
 _MOST_TOKENS = 1 << 18  # For /tokenize and /detokenize, or the context if that is longer.
 
@@ -35,23 +40,21 @@ def openai_routes(router: SpecRouter, extra_names: Sequence[str], timeout_s: flo
         fields = {"object": "model", "created": started, "owned_by": "specrouter", "root": root}
         return {"id": name, **fields, "max_model_len": pool.context}
 
-    def prepare(body: CompletionBody | ChatBody, scope: str, name: str) -> Response:
-        requests = requests_of(body, pool, scope, name)
-        reply = Reply(body, body.model or names[0], requests, pool)
-        return Answer(router.engine, requests, reply, body.stream, timeout_s)
+    def answer(body: CompletionBody | ChatBody, request: Request) -> Response:
+        def prepare() -> tuple[list[EngineRequest], Reply]:
+            requests = requests_of(body, pool, request.state.cache_scope, request.state.name)
+            return requests, Reply(body, body.model or names[0], requests, pool)
 
-    async def answer(body: CompletionBody | ChatBody, request: Request) -> Response:
         check_name(body.model)
-        router.engine.check_room()  # So that a refusal costs no tokenising.
-        return await asyncio.to_thread(prepare, body, request.state.cache_scope, request.state.name)
+        return Answer(router, prepare, count_choices(body), body.stream, timeout_s)
 
     @routes.post("/completions", responses=openapi.streamable(openapi.Completion))
     async def completions(body: CompletionBody, request: Request) -> Response:
-        return await answer(body, request)
+        return answer(body, request)
 
     @routes.post("/chat/completions", responses=openapi.streamable(openapi.ChatCompletion))
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return await answer(body, request)
+        return answer(body, request)
 
     @routes.get("/models", response_model=openapi.ModelList)
     async def models() -> Any:
@@ -73,8 +76,7 @@ def tokenizer_routes(pool: Pool) -> APIRouter:
         refuse_unsupported(body)
         if body.messages and body.prompt is None:
             messages = list(map(for_template, body.messages))
-            text = tokenizer.render_chat(messages, body.chat_template_kwargs)
-            tokens = tokenizer.encode(text, most, False, "messages")
+            tokens = tokenizer.encode_chat(messages, body.chat_template_kwargs, None, most)
         elif body.prompt is not None and not body.messages:
             tokens = tokenizer.encode(body.prompt, most, body.add_special_tokens)
         else:

@@ -6,11 +6,12 @@ from typing import Any
 
 from specrouter.engine.checks import is_thinking
 from specrouter.engine.request import Metrics, Output, Request
+from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
 from specrouter.server import tools
 from specrouter.server.choices import ChatChoice, Choice, TextChoice
 from specrouter.server.message import MessageParser
-from specrouter.server.schemas import ChatBody, CompletionBody
+from specrouter.server.schemas import MAX_LOGPROB_ENTRIES, ChatBody, CompletionBody
 from specrouter.server.translation import prompts_of
 
 
@@ -26,6 +27,7 @@ class Reply:
         self._outputs: list[list[Output]] = [[] for _ in requests]
         self._prompt_tokens = sum(len(request.prompt) for request in requests if not request.choice)
         self._completion_tokens = 0
+        self._logprobs = 0
         self._unfinished = len(requests)
         self._metrics = Metrics()
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -43,6 +45,10 @@ class Reply:
     def add(self, index: int, output: Output) -> None:
         if not self._body.stream:
             self._outputs[index].append(output)
+            self._logprobs += sum(1 + len(logprob.top) for logprob in output.logprobs)
+            if self._logprobs > MAX_LOGPROB_ENTRIES:
+                limit = f"an answer with over {MAX_LOGPROB_ENTRIES} logprobs must be streamed"
+                raise RequestError(limit, "logprobs")
         self._completion_tokens += len(output.token_ids)
         if output.metrics:
             self._metrics += output.metrics
@@ -93,8 +99,6 @@ class Reply:
 
 def _choices(body: CompletionBody | ChatBody, requests: list[Request], pool: Pool) -> list[Choice]:
     tokenizer = pool.tokenizer
-    if requests[0].logprobs is not None:
-        _ = tokenizer.for_grammars  # It takes a while to build, so not on the event loop.
     if isinstance(body, ChatBody):
         names = {function.name for function in tools.callable_tools(body)}
         settings = tools.dialect_of(tokenizer), names, tools.allows_several(body)

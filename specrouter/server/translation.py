@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from specrouter.engine.checks import SAMPLING_FIELDS, Prompt, build_request
+from specrouter.engine.checks import SAMPLING_FIELDS, Prompt, check_request
 from specrouter.engine.grammars import lark_for_schema
 from specrouter.engine.request import Request
 from specrouter.errors import RequestError
@@ -14,6 +14,7 @@ from specrouter.models.pool import Pool
 from specrouter.server import tools
 from specrouter.server.schemas import (
     MAX_CHOICES,
+    MAX_LOGPROB_ENTRIES,
     Body,
     ChatBody,
     CompletionBody,
@@ -82,12 +83,29 @@ def requests_of(
         settings["add_special_tokens"] = body.add_special_tokens
         settings["logprobs"] = body.logprobs
         settings["prompt_logprobs"] = body.logprobs if body.echo else None
-    if len(prompts) * body.n > MAX_CHOICES:
-        raise RequestError(f"prompts × n must be at most {MAX_CHOICES}", "n")
-    built = [build_request(pool, prompt, scope=scope, **settings) for prompt in prompts]
+    built, echoed = list[Request](), 0
+    for prompt in prompts:
+        built.append(request := check_request(pool, prompt, scope=scope, **settings))
+        if request.prompt_logprobs is not None:
+            echoed += len(request.prompt) * body.n * (1 + request.prompt_logprobs)
+        if echoed > MAX_LOGPROB_ENTRIES:
+            limit = f"echoed tokens × n × (1 + logprobs) must be at most {MAX_LOGPROB_ENTRIES}"
+            raise RequestError(limit, "logprobs")
     family = secrets.token_hex(16) if len(built) * body.n > 1 else None
     common: dict[str, Any] = {"family": family, "name": name, "ticket": built[0].ticket}
-    return [replace(r, choice=choice, **common) for r in built for choice in range(body.n)]
+    grammars = {request.grammar: request.grammar for request in built}  # Each is compiled once.
+    return [
+        replace(request, choice=choice, grammar=grammars[request.grammar], **common)
+        for request in built
+        for choice in range(body.n)
+    ]
+
+
+def count_choices(body: CompletionBody | ChatBody) -> int:
+    count = body.n * (1 if isinstance(body, ChatBody) else len(prompts_of(body)))
+    if count > MAX_CHOICES:
+        raise RequestError(f"prompts × n must be at most {MAX_CHOICES}", "n")
+    return count
 
 
 def prompts_of(body: CompletionBody) -> list[Prompt]:

@@ -1,21 +1,35 @@
 """Holds an answer to a grammar, at tentative positions too."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specrouter.errors import EngineError
+from specrouter.errors import RequestError
 from specrouter.kv.sequence import Branch
 from specrouter.speculation.proposal import Proposal
+
+# llguidance goes over all the text that a grammar forces for every mask, on the engine's thread.
+MAX_FORCED_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
 class Grammar:
-    matcher: Any  # llguidance's, at the start. It is only ever copied.
+    lark: str
+    param: str  # The request's field that it came from.
     vocabulary: int
     end_tokens: frozenset[int]
+    # Once compiled, two of llguidance's, at the start. The second never meets a draft.
+    matchers: list[Any] = field(default_factory=list, compare=False)
+
+
+class Strained(Exception):
+    """The matcher gave up, perhaps on a draft. The answer must go on without drafts."""
+
+
+def forces_too_much(matcher: Any) -> bool:
+    return len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES
 
 
 class Constraint:
@@ -23,17 +37,22 @@ class Constraint:
 
     def __init__(self, grammar: Grammar, prompt_length: int) -> None:
         self._grammar = grammar
-        self._matcher = grammar.matcher.deep_copy()
+        self._matcher, self._spare = (matcher.deep_copy() for matcher in grammar.matchers)
+        self._prompt_length = prompt_length
         self._settled = prompt_length  # The matcher has consumed the answer up to here,
         self._tentative: list[int] = []  # and then these.
+
+    @property
+    def takes_drafts(self) -> bool:
+        return self._spare is not None
 
     def allowed(self, tokens: list[int], row: Branch) -> NDArray[np.bool_] | None:
         """What may follow the row. None if no answer can reach it, so that it will be unused."""
         path = [*tokens[self._settled : row.position], row.token]
         reached = self._move(path if row.position >= self._settled else [])
         mask = self._matcher.compute_bitmask() if reached else None
-        if self._matcher.is_error():  # Its own message would repeat the answer.
-            raise EngineError("the grammar is too complex to follow; simplify it")
+        if self._matcher.is_error() or forces_too_much(self._matcher):
+            self._give_up()
         if mask is None:
             return None
         bits = np.frombuffer(mask, dtype=np.uint8)
@@ -54,6 +73,15 @@ class Constraint:
         """These are final, and no earlier position will be asked about."""
         if self._move(tokens[self._settled :]):
             self._settled, self._tentative = len(tokens), []
+
+    def _give_up(self) -> NoReturn:
+        """A matcher never recovers from an error, so the spare takes up the final tokens."""
+        if not self.takes_drafts:  # The matcher's own message would repeat the answer.
+            param = self._grammar.param
+            raise RequestError(f"{param} is too complex to follow; simplify it", param)
+        self._matcher, self._spare = self._spare, None
+        self._settled, self._tentative = self._prompt_length, []
+        raise Strained
 
     def _move(self, path: list[int]) -> bool:
         """Goes as far along the path as the grammar allows. True if that is all of it."""

@@ -271,11 +271,9 @@ def test_a_grammar_waits_for_reasoning_that_the_prompt_opened(router):
     prompt = router.pool.tokenizer.encode("Q <think>\n", 99)
     pool, answer = router.pool, "hm</think>\nYes"
     request = build_request(pool, prompt, guided_choice=["Yes"])
-    matcher = request.grammar.matcher.deep_copy()
+    matcher = request.grammar.matchers[0]
     assert matcher.consume_tokens(pool.tokenizer.encode(answer, 99)) and matcher.is_accepting()
-    assert not request.grammar.matcher.deep_copy().consume_tokens(
-        pool.tokenizer.encode("</think>No", 99)
-    )
+    assert not request.grammar.matchers[1].consume_tokens(pool.tokenizer.encode("</think>No", 99))
 
 
 def test_the_tokenizer_routes(http, client):

@@ -126,6 +126,9 @@ def test_models_and_health(client, http, folder):
         {"guided_regex": "\ud800"},
         {"guided_regex": "a", "guided_choice": ["a"]},
         {"guided_choice": []},
+        {"guided_choice": ["a"] * 40_000},
+        {"guided_regex": "ab" * 10_000},
+        {"prompt": "a" * 400, "n": 200, "echo": True, "logprobs": 20},
         {"guided_json": "{"},
         {"guided_json": {"type": "colour"}},
         {"guided_json": {"$ref": "#/nowhere"}},
@@ -176,10 +179,13 @@ def test_a_bad_field_is_a_400_that_names_it(http, change):
             400,
             "context_length_exceeded",
         ),
+        ({"messages": MESSAGES, "x": dict.fromkeys(range(70_000))}, 400, None),
+        ({"messages": MESSAGES, "x": [0] * 1_100_000}, 400, None),
+        ({"messages": MESSAGES * 4097}, 400, None),
         ({"messages": MESSAGES, "top_logprobs": 2}, 400, None),
         ({"messages": MESSAGES, "tool_choice": "required"}, 400, None),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_bad_body_gets_openais_error_object(http, body, status, code):
     content = json.dumps(body) if isinstance(body, dict) else body

@@ -6,6 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from specrouter import SetupError, SpecRouter
+from specrouter.monitoring.settings import Settings, read_settings
 from specrouter.server.access import Access
 from specrouter.server.app import create_app
 from tests.live import eventually, serve_app, serve_process
@@ -55,10 +56,34 @@ def test_a_state_file_that_cannot_be_used_is_never_overwritten(folder, tmp_path)
         assert http.put("/admin/rollout", json={"share": 0}).status_code == 200
     assert (tmp_path / "s.corrupt").read_text() == '{"version": 1, "sha'
     with restarted(pool, state / "under-a-file.json") as http:
-        assert http.put("/admin/chain", json={"speculation": "off"}).json()["speculation"] == "off"
+        reply = http.put("/admin/chain", json={"speculation": "off"}).json()
+        assert reply["speculation"] == "off"
+        assert "only until a restart" in reply["warning"]
     state.write_text('{"version": 2}')
     with pytest.raises(SetupError, match="format version 2"), restarted(pool, state):
         pass
+
+
+def test_two_servers_on_one_state_folder_keep_each_others_changes(folder, tmp_path):
+    state, pool = tmp_path / "s.json", {"target": folder / "big"}
+    with restarted(pool, state) as one, restarted(pool, state) as other:
+        assert "warning" not in one.put("/admin/rollout", json={"share": 0.25}).json()
+        other.put("/admin/slo", json={"drift": 0.3})
+        one.put("/admin/rollout", json={"guard": True})
+    assert read_settings(state) == Settings(share=0.25, drift=0.3, guard=True)
+
+
+def test_a_refusal_leaves_a_log_line_without_the_requests_text(http, caplog):
+    with caplog.at_level("INFO", "specrouter.requests"):
+        response = http.post("/v1/completions", json=BODY | {"guided_regex": "secret("})
+    [fields] = [record.fields for record in caplog.records if record.message == "refused"]
+    assert fields == {
+        "request": response.headers["x-request-id"],
+        "status": 400,
+        "method": "POST",
+        "path": "/v1/completions",
+        "param": "guided_regex",
+    }
 
 
 def test_metrics_agree_with_the_responses(folder):

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specrouter import EngineError, SpecRouter
-from specrouter.engine import grammars
+from specrouter.server import answering, replies
 from specrouter.server.access import Access
 from tests.live import serve_process
 
@@ -38,10 +38,49 @@ def test_a_full_queue_answers_429_and_then_recovers(serving, folder, held):
         for body in (SHORT, LONG):
             refused = http.post("/v1/completions", json=body)
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert http.post("/v1/completions", json=SHORT | {"n": 4}).json()["error"]["param"] == "n"
         held.set()
         for response in admitted:
             assert events(response.iter_lines())[-1]["choices"][0]["finish_reason"] == "length"
         assert http.post("/v1/completions", json=SHORT).status_code == 200
+
+
+def test_the_choices_of_a_request_do_not_overshoot_the_queue(serving, folder, held):
+    with (
+        SpecRouter(target=folder / "big", max_running=1, max_queue=2) as router,
+        serving(router=router) as http,
+        http.stream("POST", "/v1/completions", json=LONG),
+    ):
+        assert http.post("/v1/completions", json=SHORT | {"n": 3}).status_code == 429
+
+
+def test_a_silent_stream_sends_comments(http, held, monkeypatch):
+    monkeypatch.setattr(answering, "KEEP_ALIVE_S", 0.05)
+    with http.stream("POST", "/v1/completions", json=SHORT | {"stream": True}) as response:
+        lines = response.iter_lines()
+        assert ": waiting" in lines
+        held.set()
+        assert events(lines)[-1]["choices"][0]["finish_reason"] == "length"
+
+
+def test_too_many_logprobs_to_hold_must_be_streamed(http, monkeypatch):
+    monkeypatch.setattr(replies, "MAX_LOGPROB_ENTRIES", 50)
+    body = SHORT | {"logprobs": 20}
+    assert http.post("/v1/completions", json=body).json()["error"]["param"] == "logprobs"
+    assert "error" not in http.post("/v1/completions", json=body | {"stream": True}).text
+
+
+def test_a_connection_that_never_completes_a_header_is_closed(folder):
+    brief = "from specrouter.server import running; running.SILENCE_S = 1"
+    whole, half = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n", b"GET /health HT"
+    with serve_process("--target", folder / "big", first=brief) as (_, http), ExitStack() as stack:
+        address = http.base_url.host, http.base_url.port
+        sockets = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(3)]
+        sockets[1].sendall(half)
+        sockets[2].sendall(whole)
+        sockets[2].recv(1)
+        sockets[2].sendall(half)
+        assert [each.makefile("rb").read()[-5:] for each in sockets] == [b"", b"", b'"ok"}']
 
 
 def test_a_request_past_its_time_limit_is_ended(serving, router, held):
@@ -68,7 +107,9 @@ def test_a_reader_that_stalls_holds_up_nobody(http, router):
 def test_preparing_one_request_blocks_no_other(http, router, monkeypatch, slow):
     entered, release = threading.Event(), threading.Event()
     owner, name = (
-        (router.pool.tokenizer, "render_chat") if slow == "tokenising" else (grammars, "_matcher")
+        (router.pool.tokenizer, "render_chat")
+        if slow == "tokenising"
+        else (answering, "compile_grammar")
     )
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a: (entered.set(), release.wait(60)) and real(*a))
