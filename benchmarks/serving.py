@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import openai
+import psutil
 import typer
 
-from benchmarks.server import served
 from benchmarks.workload import by_kind, ratio
+from tests.live import serve_process
 
 
 class Run(NamedTuple):
@@ -37,10 +38,10 @@ def main(
 ) -> None:
     samples, began = by_kind(prompts, each, seed), time.perf_counter()
     # With no prefix cache, neither arm gains from the other having gone first.
-    with served(pool, "--no-prefix-cache") as (url, server):
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+    with serve_process(pool, "--no-prefix-cache") as (server, http):
+        client = openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="none")
         client.models.list()
-        held = server.memory_info().rss / 1e9
+        held = psutil.Process(server.pid).memory_info().rss / 1e9
         print(f"Ready in {time.perf_counter() - began:.1f} s, holding {held:.2f} GB")
         runs: dict[str, list[Run]] = {"off": [], "auto": []}
         for index, sample in enumerate(samples):

@@ -1,150 +1,133 @@
-"""Mixed, malformed and abandoned requests against one server, then overload and oversized input."""
+"""Mixed, malformed and abandoned requests on tiny models, with scarce pages and admin changes."""
 
 import asyncio
 import json
 import random
-import resource
+import re
+import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from statistics import median
+from pathlib import Path
 from typing import Any
 
-import httpx
 import psutil
 import typer
 
-from benchmarks.server import served
+from tests import tiny
+from tests.live import serve_process
 
-QUEUE = 64
-WORDS = "river stone lamp winter market letter garden engine island morning".split()  # noqa: SIM905
+CONTEXT, KV_MEMORY = 192, "600KiB"  # 25 pages, where one full context takes 12.
+KEYS = ("a", "b", "c")
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 EXTRAS: list[dict[str, Any]] = [
     {},
     {"stream": True},
-    {"n": 2, "stop": ["."]},
+    {"n": 3, "stop": ["e"]},
     {"echo": True, "logprobs": 2},
     {"guided_json": SCHEMA, "stream": True},
     {"top_p": 0.9, "frequency_penalty": 0.5},
+    {"prediction": {"content": "abc " * 9}, "temperature": 0},
 ]
-MALFORMED = [
-    b"{",
-    b"[]",
-    b'{"prompt": ""}',
-    b'{"prompt": [-1]}',
-    b'{"prompt": "a", "top_p": NaN}',
-    b"[" * 999,
+SPECULATIONS = [
+    "auto",
+    {"chain": ["near", "big"]},
+    {"chain": ["twin", "big"], "lengths": [32]},
+    {"chain": ["ngram", "big-int4", "far", "big"], "lengths": [2, 2, 4]},
 ]
-OVERSIZED: dict[str, Any] = {
-    "body": {"prompt": "a" * (9 << 20)},
-    "prompt": {"prompt": "a b " * 2_000_000},
-    "token ids": {"prompt": [1] * 2_000_000},
-    "wrong items": {"prompt": [None] * 1_000_000},
-    "containers": {"prompt": [[]] * 2_000_000},
-    "nesting": {"prompt": "a", "x": json.loads("[" * 500 + "]" * 500)},
-    "prompts × n": {"prompt": ["a"] * 1_000_000},
-    "stop strings": {"prompt": "a", "stop": ["a"] * 1_000_000},
-    "logit_bias": {"prompt": "a", "logit_bias": dict.fromkeys(range(500_000), 1)},
-    "schema": {"prompt": "a", "guided_json": {"enum": list(range(500_000))}},
-    "regex": {"prompt": "a", "guided_regex": "(" * 100_000},
-    "lengths": {"prompt": "a", "speculation": {"chain": ["ngram"] * 500_000}},
-}
-JSON = {"content-type": "application/json"}
+MALFORMED = ["{", "[]", '{"prompt": [-1]}', '{"prompt": "a", "top_p": NaN}', "[" * 999]
+HUNG_S = 120
 
 
-async def texts(http: httpx.AsyncClient, body: dict[str, Any]) -> list[str]:
-    response = (await http.post("/v1/completions", json=body)).raise_for_status()
+async def ask(port: int, route: str, body: object, key: str = "admin") -> tuple[int, str]:
+    """On a bare socket: an HTTP library would take more of the machine than the server does."""
+    text = body if isinstance(body, str) else json.dumps(body)
+    head = f"host: localhost\r\nauthorization: Bearer {key}\r\ncontent-type: application/json"
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    try:
+        writer.write(
+            f"{route} HTTP/1.0\r\n{head}\r\ncontent-length: {len(text)}\r\n\r\n{text}".encode()
+        )
+        response = (await reader.read()).decode()
+    finally:
+        writer.close()
+    return int(response.split()[1]), response.partition("\r\n\r\n")[2]
+
+
+async def tokens(port: int, body: dict[str, Any], key: str) -> list[list[int]] | int:
+    """Each choice's, or else a status."""
+    status, text = await ask(port, "POST /v1/completions", body, key)
+    if status != 200 or '{"error"' in text:
+        return 500 if status == 200 else status
     if not body.get("stream"):
-        return [choice["text"] for choice in response.json()["choices"]]
-    events = [
-        json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")
-    ]
-    return ["".join(event["choices"][0]["text"] for event in events)]
+        return [choice["token_ids"] for choice in json.loads(text)["choices"]]
+    events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+    return [[token for event in events for token in event["choices"][0]["token_ids"]]]
 
 
-async def soak(
-    http: httpx.AsyncClient, server: psutil.Process, requests: int, clients: int
-) -> None:
+async def soak(port: int, server: psutil.Process, requests: int, clients: int) -> bool:
     rng, outcomes, memory = random.Random(0), Counter[str](), []
     bodies = [
-        {"prompt": " ".join(rng.choices(WORDS, k=rng.randint(2, 30))), "seed": i, "max_tokens": 8}
+        {"prompt": "".join(rng.choices("abc ", k=rng.randint(1, 70))), "seed": i}
+        | {"max_tokens": rng.randint(1, 12), "return_token_ids": True}
         | EXTRAS[i % len(EXTRAS)]
-        for i in range(60)
+        for i in range(300)
     ]
-    expected = [await texts(http, body | {"speculation": "off"}) for body in bodies]
+    for body in bodies[::100]:  # These fill their context.
+        body |= {"max_tokens": CONTEXT - len(body["prompt"]), "ignore_eos": True}
+    expected = [await tokens(port, body | {"speculation": "off"}, "a") for body in bodies]
+    assert all(isinstance(answer, list) for answer in expected)
     numbers = iter(range(requests))
+
+    async def one(number: int) -> str:
+        index, key = rng.randrange(len(bodies)), rng.choice(KEYS)
+        if number % 100 == 2:
+            route, change = rng.choice(
+                [
+                    ("PUT /admin/chain", {"speculation": rng.choice([*SPECULATIONS, "off"])}),
+                    ("PUT /admin/rollout", {"share": rng.choice([0.5, 1]), "audit": 0.1}),
+                ]
+            )
+            return f"admin: {(await ask(port, route, change))[0]}"
+        if number % 20 == 0:
+            status, _ = await ask(port, "POST /v1/completions", rng.choice(MALFORMED), key)
+            return f"malformed: {status}"
+        if number % 20 == 1:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(rng.random() / 10):
+                    await tokens(port, bodies[index] | {"max_tokens": 99, "ignore_eos": True}, key)
+            return "abandoned"
+        choice = {"speculation": rng.choice([None, *SPECULATIONS])}
+        answer = await tokens(port, bodies[index] | choice, key)
+        return "right" if answer == expected[index] else f"WRONG: {answer}"[:12]
 
     async def client() -> None:
         for number in numbers:
-            index = rng.randrange(len(bodies))
-            if number % 10 == 0:
-                response = await http.post(
-                    "/v1/completions", content=rng.choice(MALFORMED), headers=JSON
-                )
-                outcomes[f"malformed: {response.status_code}"] += 1
-            elif number % 10 == 1:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(rng.random()):
-                        await texts(http, bodies[index] | {"max_tokens": 999, "ignore_eos": True})
-                outcomes["abandoned"] += 1
-            else:
-                outcomes[
-                    "right" if await texts(http, bodies[index]) == expected[index] else "WRONG"
-                ] += 1
+            outcomes[await asyncio.wait_for(one(number), HUNG_S)] += 1
             if number % (requests // 10) == 0:
                 memory.append(server.memory_info().rss >> 20)
 
+    began = time.perf_counter()
     await asyncio.gather(*(client() for _ in range(clients)))
-    print(dict(outcomes), f"\nMiB held, by tenths of the run: {memory}")
+    print(f"In {time.perf_counter() - began:.0f} s: {dict(outcomes)}")
+    print(f"MiB held, by tenths of the run: {memory}")
+    await asyncio.sleep(10)  # For audits and probes to end.
+    pattern = r"(?m)^specrouter:(kv_cache_usage|num_requests|num_preemptions|audit_diff)\S* (\S+)"
+    figures = re.findall(pattern, (await ask(port, "GET /metrics", ""))[1])
+    print(figures)
+    leaks = any(float(value) for name, value in figures if name != "num_preemptions")
+    return not leaks and outcomes.keys() == {"right", "abandoned", "malformed: 400", "admin: 200"}
 
 
-async def overload(http: httpx.AsyncClient) -> None:
-    """On bare sockets: with this many connections, httpx itself takes seconds."""
-    body = json.dumps({"prompt": "a", "max_tokens": 64, "ignore_eos": True})
-    head = f"host: localhost\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
-
-    async def one(delay: float) -> tuple[int, float]:
-        await asyncio.sleep(delay)
-        began = time.perf_counter()
-        reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
-        writer.write(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
-        status = int((await reader.readline()).split()[1])
-        writer.close()
-        return status, 1000 * (time.perf_counter() - began)
-
-    results = await asyncio.gather(*(one(i / 250) for i in range(10 * QUEUE)))
-    refusals = [ms for status, ms in results if status == 429]
-    print("Overload:", dict(Counter(status for status, _ in results)))
-    print(f"A 429 takes {median(refusals):.0f} ms, and at most {max(refusals):.0f}")
-
-
-async def oversized(http: httpx.AsyncClient, server: psutil.Process) -> None:
-    cap = server.memory_info().data + (512 << 20)
-    server.rlimit(resource.RLIMIT_DATA, (cap, cap))
-    for name, body in OVERSIZED.items():
-        content, began = json.dumps(body), time.perf_counter()
-        response = await http.post("/v1/completions", content=content, headers=JSON)
-        ms = 1000 * (time.perf_counter() - began)
-        print(f"Too much {name}: {response.status_code} in {ms:.0f} ms")
-
-
-def main(pool: str = "smollm2-small", requests: int = 2000, clients: int = 64) -> None:
-    async def run(url: str, server: psutil.Process) -> None:
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        async with httpx.AsyncClient(
-            base_url=url, timeout=600, limits=limits, trust_env=False
-        ) as http:
-            await soak(http, server, requests, clients)
-            await overload(http)
-            await oversized(http, server)
-            metrics = (await http.get("/metrics")).text.split("\n")
-            print(
-                *(line for line in metrics if line.startswith("specrouter:kv_cache_usage")),
-                sep="\n",
-            )
-
-    with served(pool, "--max-queue", str(QUEUE), "--kv-memory", "400MiB") as (url, server):
-        asyncio.run(run(url, server))
+def main(requests: int = 100_000, clients: int = 24) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--max-model-len", str(CONTEXT), "--kv-memory", KV_MEMORY, "--max-running", "16"]
+        flags += ["--state-dir", folder, "--admin-key", "admin"]
+        flags += [word for key in KEYS for word in ("--api-key", key)]
+        with serve_process(tiny.write_pools(Path(folder)) / "tiny.toml", *flags) as (server, http):
+            print(*(line for line in server.lines if "KV memory" in line), end="")
+            run = soak(http.base_url.port, psutil.Process(server.pid), requests, clients)
+            raise typer.Exit(0 if asyncio.run(run) else 1)
 
 
 if __name__ == "__main__":
