@@ -7,6 +7,7 @@ from pathlib import Path
 from specrouter.models.pool_file import ModelSpec, PoolSpec, read_pool
 from specrouter.monitoring.settings import read_settings
 from specrouter.routing.profile_file import Subject, read_profile
+from tests.formats.surface import surface
 
 HERE = Path(__file__).parent
 
@@ -43,3 +44,8 @@ def test_a_profile_of_version_1():
     for pair in stored["pairs"]:
         key = tuple(pair.pop(name) for name in ("drafter", "verifier", "temperature"))
         assert asdict(profile.pairs[key]) == pair
+
+
+def test_what_release_1_offered_to_programs_is_all_still_there(tmp_path):
+    released = (HERE / "surface-1.txt").read_text().splitlines()
+    assert set(released) - set(surface(tmp_path)) == set()
