@@ -15,11 +15,11 @@ from typing import Any
 from specrouter.engine.calibration import starting_profile
 from specrouter.engine.checks import parse_speculation
 from specrouter.engine.options import Options
-from specrouter.engine.request import Metrics, Output, Request
+from specrouter.engine.request import Output, Request, Tally
 from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import SpecRouterError
 from specrouter.kv.pages import PagePool
-from specrouter.kv.sequence import KvCache
+from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
 
 
@@ -34,7 +34,7 @@ class Arm:
     speculation: Any
     seconds: list[float] = field(default_factory=list)  # For each batch, after its first round.
     tokens: list[int] = field(default_factory=list)
-    metrics: Metrics = field(default_factory=Metrics)
+    metrics: Tally = field(default_factory=Tally)
     answers: dict[int, list[int]] = field(default_factory=dict)
 
     def start(self, batch: list[Request]) -> None:
@@ -65,7 +65,7 @@ class Arm:
         if isinstance(output, SpecRouterError):
             raise output
         self.answers[index] += output.token_ids
-        self.metrics += output.metrics or Metrics()
+        self.metrics += output.metrics or Tally()
 
 
 class Race:

@@ -11,9 +11,9 @@ from benchmarks.workload import by_kind
 from specrouter.engine.calibration import starting_profile
 from specrouter.engine.checks import build_request
 from specrouter.engine.options import Options
-from specrouter.engine.router import load_pool
 from specrouter.engine.scheduler import Scheduler
-from specrouter.kv.sequence import KvCache
+from specrouter.kv.transcript import KvCache
+from specrouter.library import load_pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.settings import Settings

@@ -2,8 +2,8 @@
 
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output
-from specrouter.engine.router import SpecRouter
 from specrouter.errors import BusyError, EngineError, RequestError, SetupError, SpecRouterError
+from specrouter.library import SpecRouter
 from specrouter.speculation.logprobs import Logprob
 
 __all__ = [

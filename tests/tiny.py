@@ -11,7 +11,7 @@ from specrouter.engine.options import Options
 from specrouter.engine.request import Output
 from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import SpecRouterError
-from specrouter.kv.sequence import KvCache
+from specrouter.kv.transcript import KvCache
 from specrouter.models.executor import PAGE_SIZE, Span
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool

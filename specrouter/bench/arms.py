@@ -8,8 +8,8 @@ import psutil
 
 from specrouter.bench.workload import Task
 from specrouter.engine.checks import parse_speculation
-from specrouter.engine.router import SpecRouter
 from specrouter.errors import RequestError, SetupError
+from specrouter.library import SpecRouter
 
 # Told of each piece of an answer as it comes: its text, and its number of tokens.
 Hear = Callable[[str, int], None]

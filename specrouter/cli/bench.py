@@ -21,9 +21,9 @@ from specrouter.cli.terminal import printable
 from specrouter.engine.calibration import subject_of
 from specrouter.engine.options import Options
 from specrouter.engine.prompts import BUILT_IN, read_prompts
-from specrouter.engine.router import SpecRouter
 from specrouter.errors import SetupError
 from specrouter.files import check_writable, write_text
+from specrouter.library import SpecRouter
 
 _ARM_HELP = (
     "Repeatable: off, auto, fixed (lengths 3, 5 and 7), chains (each one), drafters such as "

@@ -12,7 +12,7 @@ from specrouter.cli import flags
 from specrouter.cli.flags import option
 from specrouter.cli.terminal import printable
 from specrouter.engine.checks import Prompt
-from specrouter.engine.router import SpecRouter
+from specrouter.library import SpecRouter
 from specrouter.names import LOOKUPS
 
 _COLOURS = ("yellow", "red", "green", "cyan", "magenta", "blue")

@@ -14,9 +14,9 @@ from specrouter.cli.flags import option
 from specrouter.engine.calibration import subject_of
 from specrouter.engine.options import Options
 from specrouter.engine.prompts import BUILT_IN, read_prompts
-from specrouter.engine.router import load_pool
 from specrouter.engine.survey import requests_for, survey
 from specrouter.files import check_writable
+from specrouter.library import load_pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.routing.agreement import band
 from specrouter.routing.cost import Load

@@ -13,9 +13,9 @@ import typer
 from specrouter.cli import flags
 from specrouter.cli.flags import option
 from specrouter.engine.options import Options
-from specrouter.engine.router import SpecRouter
 from specrouter.errors import EngineError, SetupError
 from specrouter.files import read_text
+from specrouter.library import SpecRouter
 from specrouter.models.pool_file import choose_pool
 from specrouter.monitoring.logs import configure_logs
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from specrouter.engine.generation import Generation
-from specrouter.kv.sequence import Sequence
+from specrouter.kv.transcript import Transcript
 from specrouter.routing.cost import CATCH_UP_REACH
 from specrouter.routing.latency import ROWS
 from specrouter.routing.profile import Profile
@@ -22,7 +22,7 @@ _SCORED_ROWS = 128  # Each of these holds logits for the whole vocabulary.
 class Budget:
     def __init__(self, profile: Profile, generations: Collection[Generation]) -> None:
         self._profile = profile
-        streams = {g.owners: len(g.sequence.tokens) for g in generations if g.is_streaming}
+        streams = {g.owners: len(g.transcript.tokens) for g in generations if g.is_streaming}
         shared = streams and len({g.owners for g in generations}) > 1
         most_ms, passes = (_SHARED_MS, _SHARED_PASSES) if shared else (_ALONE_MS, _ALONE_PASSES)
         context = sum(streams.values())
@@ -39,13 +39,13 @@ class Budget:
         # Scoring a row, head and softmax, takes about as long as computing it.
         return max(2 * ms, self._least_scored_ms) if scoring else ms
 
-    def catch_up(self, drafter: str, sequence: Sequence) -> int:
+    def catch_up(self, drafter: str, transcript: Transcript) -> int:
         """As many of the drafter's missing rows as the budget covers, which then pays for them.
 
-        None, if another sequence is computing the same page: this one will share it instead.
+        None, if another transcript is computing the same page: this one will share it instead.
         """
-        most, done = sequence.lag(drafter), sequence.computed[drafter]
-        page = sequence.shareable(done)
+        most, done = transcript.lag(drafter), transcript.computed[drafter]
+        page = transcript.shareable(done)
         if self.ms <= 0 or (drafter, page) in self._under_way:
             return 0
         if page:

@@ -55,7 +55,7 @@ def starting_profile(pool: Pool, options: Options) -> Profile:
 def measure_latencies(
     pool: Pool, sweeps: int = _SWEEPS, enough_s: float = _ENOUGH_S
 ) -> dict[str, Latency]:
-    """Times each model by rows. It writes to KV page 0, so no sequence may exist yet."""
+    """Times each model by rows. It writes to KV page 0, so no transcript may exist yet."""
     log.info("Measuring latencies")
     for model in pool.models.values():
         _time_pass(model, 1)

@@ -5,7 +5,7 @@ from collections import Counter
 
 from specrouter.engine.generation import Generation
 from specrouter.errors import EngineError, SpecRouterError, first_line, is_out_of_memory
-from specrouter.kv.sequence import KvCache, Sequence
+from specrouter.kv.transcript import KvCache, Transcript
 from specrouter.models.pool import Pool
 from specrouter.names import Chain
 from specrouter.speculation.driver import Call
@@ -40,14 +40,14 @@ class Failures:
     def recover(self, generation: Generation, call: Call | None, error: Exception) -> None:
         """A request goes on without a drafter that failed. Any other failure is its own end."""
         if isinstance(error, Strained):
-            generation.sequence.restart_step()
+            generation.transcript.restart_step()
         elif isinstance(error, SpecRouterError):
             generation.fail(error)
         elif call and call.model != self._pool.target:
             log.warning("Drafter %s drops out of a request: %s", call.model, first_line(error))
             self._failed.add(call.model)
             generation.failed_drafters.add(call.model)
-            generation.sequence.restart_step()
+            generation.transcript.restart_step()
         else:
             log.error("A request failed", exc_info=error)
             generation.fail(EngineError(f"generation failed: {first_line(error)}"))
@@ -55,12 +55,12 @@ class Failures:
 
     def _check_target(self) -> None:
         """A target that cannot even compute one token has lost its device: the engine must stop."""
-        sequence, target = Sequence(self._cache, [0], None), self._pool.target
+        transcript, target = Transcript(self._cache, [0], None), self._pool.target
         try:
-            if sequence.reserve([target], 1):
-                float(self._pool.models[target].forward([sequence.span(target, 1, 1)]).max())
+            if transcript.reserve([target], 1):
+                float(self._pool.models[target].forward([transcript.span(target, 1, 1)]).max())
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
         finally:
-            sequence.release()
+            transcript.release()

@@ -8,10 +8,10 @@ from statistics import fmean
 
 import numpy as np
 
-from specrouter.engine.request import Metrics, Output, Request
+from specrouter.engine.request import Output, Request, Tally
 from specrouter.engine.text import TextStream
 from specrouter.errors import SpecRouterError
-from specrouter.kv.sequence import Sequence
+from specrouter.kv.transcript import Transcript
 from specrouter.models.arrays import beside
 from specrouter.models.executor import Array
 from specrouter.names import NGRAM, PREDICTION
@@ -34,10 +34,15 @@ Listener = Callable[[Output | SpecRouterError], None]
 
 class Generation:
     def __init__(
-        self, request: Request, listener: Listener, sequence: Sequence, text: TextStream, rule: str
+        self,
+        request: Request,
+        listener: Listener,
+        transcript: Transcript,
+        text: TextStream,
+        rule: str,
     ) -> None:
         self.request = request
-        self.sequence = sequence
+        self.transcript = transcript
         self._rule = rule
         self.band = band(request.sampling.temperature)
         self.offers: dict[str, list[Proposal]] = {}  # The lookups' proposals for the next step.
@@ -49,7 +54,7 @@ class Generation:
         self.unreported_ms = 0.0  # Its share of the passes since its last step.
         self._listener = listener
         self._text = text
-        self._metrics = Metrics()
+        self._tally = Tally()
         self._scored: list[Logprob] | None = None if request.prompt_logprobs is None else []
 
     # These two are made when first needed: a request may bring hundreds of choices at once.
@@ -77,11 +82,11 @@ class Generation:
 
     @property
     def is_streaming(self) -> bool:
-        return self.produced > 0 and any(self.sequence.computed.values())
+        return self.produced > 0 and any(self.transcript.computed.values())
 
     @property
     def produced(self) -> int:
-        return self.sequence.committed - len(self.request.prompt)
+        return self.transcript.committed - len(self.request.prompt)
 
     @property
     def remaining(self) -> int:
@@ -104,7 +109,7 @@ class Generation:
         self._scored += read_logprobs(*fetched)
 
     def look_up(self, most: int) -> None:
-        tokens = self.sequence.tokens
+        tokens = self.transcript.tokens
         names = (NGRAM, PREDICTION) if self.request.prediction else (NGRAM,)
         self.offers = {n: self.lookups[n].propose(tokens, len(tokens), most) for n in names}
 
@@ -132,8 +137,8 @@ class Generation:
     def commit(self, step: Step) -> int:
         """Makes the step's tokens final, sends those before any stop, and counts them."""
         request, before = self.request, self.produced
-        self.sequence.commit()
-        self.chooser.settle(self.sequence.tokens)
+        self.transcript.commit()
+        self.chooser.settle(self.transcript.tokens)
         parts, tokens, reason = [], [], None
         for proposal in step.chosen:
             tokens.append(proposal.token)
@@ -144,11 +149,11 @@ class Generation:
                 reason = "stop"
                 break
         if before:
-            self._metrics.chains[step.chain] += 1
+            self._tally.chains[step.chain] += 1
         if step.drafted:
-            self._metrics.drafted += step.drafted
-            self._metrics.rejections += step.rejected
-            self._metrics.accepted[min(step.accepted, len(tokens))] += 1
+            self._tally.drafted += step.drafted
+            self._tally.rejections += step.rejected
+            self._tally.accepted[min(step.accepted, len(tokens))] += 1
         logprobs = [p.logprob for p in step.chosen[: len(tokens)] if p.logprob]
         output = Output(
             "".join(text for _, text in parts), tokens, logprobs=logprobs, proposers=parts
@@ -163,7 +168,7 @@ class Generation:
         self.end(last.finish_reason or "")
         held = self._text.flush()
         parts = [*last.proposers[:-1], *((name, text + held) for name, text in last.proposers[-1:])]
-        self._send(replace(last, text=last.text + held, metrics=self._metrics, proposers=parts))
+        self._send(replace(last, text=last.text + held, metrics=self._tally, proposers=parts))
 
     def fail(self, error: SpecRouterError) -> None:
         self.end("error")
@@ -171,7 +176,7 @@ class Generation:
 
     def end(self, outcome: str) -> None:
         self.outcome = outcome
-        self.sequence.release()
+        self.transcript.release()
 
     def _send(self, output: Output) -> None:
         scored, self._scored = self._scored, None
@@ -182,5 +187,5 @@ class Generation:
             if (verdict.drafter, verdict.verifier) == (PREDICTION, step.chain[-1]):
                 accepted = sum(agreed for _, agreed in verdict.outcomes)
                 verified = step.drafted if step.chain[-2:-1] == (PREDICTION,) else 0
-                self._metrics.prediction_accepted += accepted
-                self._metrics.prediction_rejected += max(verified, len(verdict.outcomes)) - accepted
+                self._tally.prediction_accepted += accepted
+                self._tally.prediction_rejected += max(verified, len(verdict.outcomes)) - accepted

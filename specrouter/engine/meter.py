@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from specrouter.kv.sequence import Sequence
+from specrouter.kv.transcript import Transcript
 from specrouter.models.executor import Span
-from specrouter.routing.latency import Shape
+from specrouter.routing.latency import PassSize
 from specrouter.routing.profile import Profile
 from specrouter.speculation.driver import Call
 
@@ -15,7 +15,7 @@ class Meter:
         self.reset()
 
     def reset(self) -> None:
-        self.ms: defaultdict[Sequence, float] = defaultdict(float)
+        self.ms: defaultdict[Transcript, float] = defaultdict(float)
         self.speculation_ms = 0.0  # Drafters' passes, and the target's rows for drafts.
 
     def timed(self, calls: list[tuple[Call, list[Span]]], ms: float) -> None:
@@ -24,7 +24,7 @@ class Meter:
         model, spans = calls[0][0].model, [span for _, own in calls for span in own]
         rows = sum(len(span.tokens) for span in spans)
         context = sum(span.positions[-1] for span in spans)
-        shape = Shape(rows, context, sum(map(_scores, spans)))
+        shape = PassSize(rows, context, sum(map(_scores, spans)))
         self._profile.observe_pass(model, shape, ms)
 
         drafting, plain = model != self._profile.target, ms
@@ -35,8 +35,8 @@ class Meter:
         for call, own in calls:
             others = sum(len(span.tokens) for span in own) - 1
             share, extra = plain / len(calls), (ms - plain) * others / max(1, rows - len(calls))
-            verifying = call.end > call.sequence.committed or call.branches
-            self.ms[call.sequence] += share + extra
+            verifying = call.end > call.transcript.committed or call.branches
+            self.ms[call.transcript] += share + extra
             self.speculation_ms += share if drafting else extra if verifying else 0
 
 

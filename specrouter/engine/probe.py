@@ -4,7 +4,7 @@ from functools import partial
 
 from specrouter.engine.generation import Generation
 from specrouter.engine.request import Request
-from specrouter.kv.sequence import KvCache, Sequence
+from specrouter.kv.transcript import KvCache, Transcript
 from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.pool import Pool
 from specrouter.names import NGRAM
@@ -28,30 +28,37 @@ _BUSY_CREDIT_MS = 1000  # Under traffic with no pause, a probe starts once this 
 
 
 def compare(
-    pool: Pool, profile: Profile, sequence: Sequence, request: Request, text: list[int], weight: int
+    pool: Pool,
+    profile: Profile,
+    transcript: Transcript,
+    request: Request,
+    text: list[int],
+    weight: int,
 ) -> Work[None]:
-    """Has every model choose each token of `text`, which continues the sequence, and records how
+    """Has every model choose each token of `text`, which continues the transcript, and records how
     each pair agrees. The pages must be reserved."""
-    models = [n for n, m in pool.models.items() if m.context >= sequence.committed + len(text)]
+    models = [n for n, m in pool.models.items() if m.context >= transcript.committed + len(text)]
     sampler = Sampler(request.sampling, len(request.prompt), request.end_tokens)
     chooser = Chooser(sampler, make_rule(pool.spec.rule, request.sampling, request.choice))
     rows = {n: max(8, int(_PASS_MS * 32 / float(profile.pass_ms(n, 32)))) for n in models}
     for model in reversed(models):  # The target first, which brings along those that read its KV.
-        while sequence.lag(model) > 1:
+        while transcript.lag(model) > 1:
             yield Call(
-                sequence, model, min(sequence.computed[model] + rows[model], sequence.committed - 1)
+                transcript,
+                model,
+                min(transcript.computed[model] + rows[model], transcript.committed - 1),
             )
 
     lookup, size = Lookup(), min(PAGE_SIZE, rows[pool.target])
     for first in range(0, len(text), size):
-        start, tokens = len(sequence.tokens), sequence.tokens
+        start, tokens = len(transcript.tokens), transcript.tokens
         tokens += text[first : first + size]
         places = rows_of(tokens, len(tokens) - start + 1)[:-1]
         found = [lookup.propose(tokens[:at], at, 1) for at in range(start, len(tokens))]
         offered = {NGRAM: [bool(draft) for draft in found]}
         drafts = {NGRAM: [draft[0] if draft else Proposal(0, 0) for draft in found]}
         for model in models:
-            logits = yield Call(sequence, model, len(tokens) - 1, wanted=len(places))
+            logits = yield Call(transcript, model, len(tokens) - 1, wanted=len(places))
             choose = partial(chooser.choose, logits, tokens, places)
             for drafter, draft in drafts.items():
                 own = yield from choose(draft, drafting=False, measure=True)
@@ -74,7 +81,7 @@ class Prober:
         self._timed = timed
         self._credit_ms = 0.0
         self._latest: Generation | None = None
-        self._under_way: tuple[Job, Sequence] | None = None
+        self._under_way: tuple[Job, Transcript] | None = None
 
     def notice(self, generation: Generation) -> None:
         free = generation.request.grammar is None
@@ -106,23 +113,23 @@ class Prober:
 
     def abandon(self) -> None:
         if self._under_way:
-            job, sequence = self._under_way
+            job, transcript = self._under_way
             job.work.close()
-            sequence.release()
+            transcript.release()
             self._under_way = None
 
     def _begin(self) -> None:
         generation, self._latest = self._latest, None
         assert generation is not None
-        tokens = generation.sequence.tokens
+        tokens = generation.transcript.tokens
         split = len(tokens) - min(_POSITIONS, generation.produced)
-        sequence = Sequence(self._cache, tokens[:split], generation.sequence.scope)
-        sequence.adopt_prefix()
+        transcript = Transcript(self._cache, tokens[:split], generation.transcript.scope)
+        transcript.adopt_prefix()
         job = Job(
             compare(
-                self._pool, self._profile, sequence, generation.request, tokens[split:], _WEIGHT
+                self._pool, self._profile, transcript, generation.request, tokens[split:], _WEIGHT
             )
         )
-        self._under_way = job, sequence
-        if sequence.reserve(self._pool.models, len(tokens)):
+        self._under_way = job, transcript
+        if transcript.reserve(self._pool.models, len(tokens)):
             job.resume()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from specrouter.engine.budget import Budget
 from specrouter.engine.generation import Generation
 from specrouter.engine.schedule import Claim, schedule, sent_back
-from specrouter.kv.sequence import KvCache
+from specrouter.kv.transcript import KvCache
 
 
 class Queue:
@@ -32,7 +32,7 @@ class Queue:
         `make_room` frees the pages that anything outside the queue holds.
         """
         for generation in self.running:
-            generation.sequence.adopt_prefix()
+            generation.transcript.adopt_prefix()
         before = set(self.running)
         claims = [self._claim(g, g in before, budget) for g in self._all]
         grants = schedule(claims, self._pages, self._max_running, budget.ms)
@@ -40,15 +40,15 @@ class Queue:
         self.running, budget.ms = list(rows), grants.spare_ms
 
         for generation in before - rows.keys():
-            generation.sequence.release()
+            generation.transcript.release()
             self.preemptions += 1
         # Cached pages are all claimed before any is taken to be written over.
         for generation in rows.keys() - before:
-            generation.sequence.adopt_prefix()
-        for sequence in (generation.sequence for generation in rows):
-            if not sequence.reserve([self._target], len(sequence.tokens)):
+            generation.transcript.adopt_prefix()
+        for transcript in (generation.transcript for generation in rows):
+            if not transcript.reserve([self._target], len(transcript.tokens)):
                 make_room()
-                reserved = sequence.reserve([self._target], len(sequence.tokens))
+                reserved = transcript.reserve([self._target], len(transcript.tokens))
                 assert reserved, "the schedule granted pages that do not exist"
         return rows
 
@@ -65,16 +65,16 @@ class Queue:
         return ended
 
     def _claim(self, generation: Generation, running: bool, budget: Budget) -> Claim:
-        sequence = generation.sequence
-        pages, computed = sequence.resumable(self._target)
-        rows, scoring = len(sequence.tokens) - computed, generation.unscored > 0
+        transcript = generation.transcript
+        pages, computed = transcript.resumable(self._target)
+        rows, scoring = len(transcript.tokens) - computed, generation.unscored > 0
         return Claim(
             *generation.owners,
             running,
             pages,
-            sequence.pages_needed - len(pages),
+            transcript.pages_needed - len(pages),
             rows - scoring,  # The last row scores no token of the prompt.
             budget.row_ms(computed, rows, scoring),
             streaming=rows == 1 and generation.produced > 0,
-            next_page=sequence.shareable(computed),
+            next_page=transcript.shareable(computed),
         )

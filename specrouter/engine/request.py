@@ -54,7 +54,7 @@ class Request:
 
 
 @dataclass
-class Metrics:
+class Tally:
     """What speculation did, over the steps after the first token."""
 
     drafted: int = 0
@@ -64,8 +64,8 @@ class Metrics:
     prediction_rejected: int = 0
     rejections: int = 0  # Steps in which the target rejected a token that it verified.
 
-    def __add__(self, other: "Metrics") -> "Metrics":
-        return Metrics(
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
             *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
@@ -92,7 +92,7 @@ class Output:
     text: str
     token_ids: list[int]
     finish_reason: str | None = None  # "stop" or "length"
-    metrics: Metrics | None = None
+    metrics: Tally | None = None
     logprobs: list[Logprob] = field(default_factory=list)  # One for each token, if asked for.
     # In the first piece, if asked for: one for each token of the prompt but its first.
     prompt_logprobs: list[Logprob] = field(default_factory=list)

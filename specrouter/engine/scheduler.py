@@ -10,12 +10,12 @@ from specrouter.engine.failures import Failures
 from specrouter.engine.generation import Generation, Listener
 from specrouter.engine.meter import Meter
 from specrouter.engine.options import Options
-from specrouter.engine.pins import Policy
+from specrouter.engine.policy import Policy
 from specrouter.engine.probe import Prober
 from specrouter.engine.queue import Queue
 from specrouter.engine.request import Output, Request, Speculation
 from specrouter.engine.text import TextStream
-from specrouter.kv.sequence import KvCache, Sequence
+from specrouter.kv.transcript import KvCache, Transcript
 from specrouter.models.pool import Pool
 from specrouter.routing.cost import CATCH_UP_REACH, MAX_LENGTH, Load
 from specrouter.routing.latency import ROWS
@@ -72,9 +72,9 @@ class Scheduler:
         # A cached page has no logits to score, and an audit must not take the answer's own pages.
         if request.prompt_logprobs is not None or request.background:
             scope = None
-        sequence = Sequence(self.cache, request.prompt, scope)
+        transcript = Transcript(self.cache, request.prompt, scope)
         text = TextStream(self.pool.tokenizer, request)
-        generation = Generation(request, listener, sequence, text, self.pool.spec.rule)
+        generation = Generation(request, listener, transcript, text, self.pool.spec.rule)
         if request.max_tokens or generation.unscored:
             self.queue.add(generation)
         else:
@@ -98,13 +98,13 @@ class Scheduler:
         spent = self.profile.observed_ms - began
         for work, job in zip(works, jobs, strict=True):
             generation = work.generation
-            generation.unreported_ms += self._meter.ms[generation.sequence]
+            generation.unreported_ms += self._meter.ms[generation.transcript]
             if job.error:
                 self._failures.recover(generation, job.call, job.error)
             elif work.step:
                 self._commit(generation, work.step, load, spent)
             else:
-                generation.sequence.commit()
+                generation.transcript.commit()
                 if not (generation.remaining or generation.unscored):
                     generation.finish(Output("", [], "length"))
         self._failures.end_round(self._rounds)
@@ -120,8 +120,8 @@ class Scheduler:
         """Prompts take the round's budget first, and then drafters that are far behind."""
         budget = Budget(self.profile, list(self.queue))
         rows = {g: n for g, n in self.queue.grant(budget, self.prober.abandon).items() if n}
-        decoding = [g for g in rows if g.produced and g.sequence.lag(self.pool.target) == 1]
-        context = fmean(len(g.sequence.tokens) for g in decoding) if decoding else 0
+        decoding = [g for g in rows if g.produced and g.transcript.lag(self.pool.target) == 1]
+        context = fmean(len(g.transcript.tokens) for g in decoding) if decoding else 0
         load = Load(max(1, len(decoding)), context, sum(rows.values()) - len(decoding))
         situations = [self._situation(generation) for generation in decoding]
         plans = dict(zip(decoding, self.planner.plan(situations, load), strict=True))
@@ -133,37 +133,37 @@ class Scheduler:
 
     def _prefill(self, generation: Generation, rows: int) -> _Work:
         """The first token comes from the target alone, so it never waits for a drafter."""
-        target, sequence = self.pool.target, generation.sequence
+        target, transcript = self.pool.target, generation.transcript
         generation.prefilled += rows
-        if rows == sequence.lag(target):
+        if rows == transcript.lag(target):
             return _Work(generation, [], self._step(generation, Plan((target,))))
-        end = sequence.computed[target] + rows
-        to_score = max(0, generation.unscored - (len(sequence.tokens) - 1 - end))
-        return _Work(generation, [Call(sequence, target, end, to_score)], None)
+        end = transcript.computed[target] + rows
+        to_score = max(0, generation.unscored - (len(transcript.tokens) - 1 - end))
+        return _Work(generation, [Call(transcript, target, end, to_score)], None)
 
     def _decode(self, generation: Generation, plan: Plan, budget: Budget) -> _Work:
         """While a drafter is too far behind to catch up in this round, the target goes on alone."""
-        sequence, calls = generation.sequence, []
-        plan = self._fitted(plan, sequence)
+        transcript, calls = generation.transcript, []
+        plan = self._fitted(plan, transcript)
         if plan.lengths and plan.lengths[-1]:
             for model in plan.chain[:-1]:
-                if model in self.pool.models and sequence.lag(model) > _USUAL_LAG:
-                    if rows := min(budget.catch_up(model, sequence), sequence.lag(model) - 1):
-                        calls += self._chunks(sequence, model, rows)
-                    if sequence.lag(model) - rows > _USUAL_LAG:
+                if model in self.pool.models and transcript.lag(model) > _USUAL_LAG:
+                    if rows := min(budget.catch_up(model, transcript), transcript.lag(model) - 1):
+                        calls += self._chunks(transcript, model, rows)
+                    if transcript.lag(model) - rows > _USUAL_LAG:
                         plan = Plan(plan.chain[-1:])
                         break
         return _Work(generation, calls, self._step(generation, plan))
 
     @staticmethod
-    def _chunks(sequence: Sequence, model: str, rows: int) -> list[Call]:
-        start = sequence.computed[model]
+    def _chunks(transcript: Transcript, model: str, rows: int) -> list[Call]:
+        start = transcript.computed[model]
         ends = [*range(start + ROWS[-1], start + rows, ROWS[-1]), start + rows]
-        return [Call(sequence, model, end, reach=CATCH_UP_REACH) for end in ends]
+        return [Call(transcript, model, end, reach=CATCH_UP_REACH) for end in ends]
 
     def _situation(self, generation: Generation) -> Situation:
-        sequence = generation.sequence
-        needed = len(sequence.tokens) + min(MAX_LENGTH, generation.remaining - 1)
+        transcript = generation.transcript
+        needed = len(transcript.tokens) + min(MAX_LENGTH, generation.remaining - 1)
         drafters = list(self.pool.models)[:-1]
         unusable = generation.failed_drafters | {
             name
@@ -180,7 +180,7 @@ class Scheduler:
             history=generation.history,
             produced=generation.produced,
             remaining=generation.remaining,
-            lags={name: sequence.lag(name) for name in drafters if name not in unusable},
+            lags={name: transcript.lag(name) for name in drafters if name not in unusable},
             offers={n: [p.confidence for p in offer] for n, offer in generation.offers.items()},
             chain=wish.chain,
             lengths=wish.lengths,
@@ -188,19 +188,21 @@ class Scheduler:
 
     def _step(self, g: Generation, plan: Plan) -> Step:
         measure = self.planner.policy == "dsde" or self._rounds % _MEASURE_EVERY == 2
-        return Step(g.sequence, g.chooser, g.lookups, plan.chain, plan.lengths, plan.pace, measure)
+        return Step(
+            g.transcript, g.chooser, g.lookups, plan.chain, plan.lengths, plan.pace, measure
+        )
 
-    def _fitted(self, plan: Plan, sequence: Sequence) -> Plan:
+    def _fitted(self, plan: Plan, transcript: Transcript) -> Plan:
         """Speculation takes only pages that no request needs, and shrinks to fit them."""
-        models, length = self.pool.models.keys() & plan.chain, len(sequence.tokens)
+        models, length = self.pool.models.keys() & plan.chain, len(transcript.tokens)
         if not (plan.lengths and plan.lengths[-1]):
             return plan
-        if sequence.room(models) < length + plan.lengths[-1]:
+        if transcript.room(models) < length + plan.lengths[-1]:
             self.prober.abandon()
-        if (room := sequence.room(models) - length) < 1:
+        if (room := transcript.room(models) - length) < 1:
             return Plan(plan.chain[-1:])
         plan = plan.at_most(room)
-        sequence.reserve(models, length + plan.lengths[-1])
+        transcript.reserve(models, length + plan.lengths[-1])
         return plan
 
     def _commit(self, generation: Generation, step: Step, load: Load, round_ms: float) -> None:

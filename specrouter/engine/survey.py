@@ -11,7 +11,7 @@ from specrouter.engine.prompts import Sample
 from specrouter.engine.request import Output, Request
 from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import EngineError, RequestError, SetupError, SpecRouterError
-from specrouter.kv.sequence import KvCache, Sequence
+from specrouter.kv.transcript import KvCache, Transcript
 from specrouter.models.pool import Pool
 from specrouter.routing.profile import Profile
 from specrouter.speculation import driver
@@ -69,12 +69,12 @@ def survey(
         scheduler.run_round()
 
     for request, answer in answers.items():
-        sequence = Sequence(cache, request.prompt)
-        sequence.adopt_prefix()
-        sequence.reserve(pool.models, len(request.prompt) + len(answer))
-        job = driver.Job(compare(pool, profile, sequence, request, answer, 1))
+        transcript = Transcript(cache, request.prompt)
+        transcript.adopt_prefix()
+        transcript.reserve(pool.models, len(request.prompt) + len(answer))
+        job = driver.Job(compare(pool, profile, transcript, request, answer, 1))
         driver.run([job], pool.models, lambda *_: None)
-        sequence.release()
+        transcript.release()
         if job.error:
             raise EngineError(f"profiling failed: {job.error}") from job.error
         tick()

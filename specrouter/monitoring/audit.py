@@ -29,7 +29,7 @@ class Auditor:
         request, pool = generation.request, self._scheduler.pool
         repeatable = request.sampling.greedy or pool.promise != "in distribution"
         if repeatable and len(self._waiting) < _WAITING and random.random() < share:
-            tokens = generation.sequence.tokens[len(request.prompt) :][:answer]
+            tokens = generation.transcript.tokens[len(request.prompt) :][:answer]
             again = replace(request, speculation=Speculation((pool.target,)), background=True)
             self._waiting.append((again, tokens))
 

@@ -11,7 +11,7 @@ from prometheus_client import Metric
 from specrouter.engine.checks import parse_speculation
 from specrouter.engine.events import Stepped
 from specrouter.engine.generation import Generation
-from specrouter.engine.pins import Policy
+from specrouter.engine.policy import Policy
 from specrouter.engine.reports import chain_report
 from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import RequestError

@@ -29,7 +29,7 @@ def reading_of(event: Stepped, profile: Profile) -> Reading:
     ]
     positions = requests * context
     plain_ms = float(profile.pass_ms(profile.target, requests, positions, positions)) / requests
-    length = len(step.sequence.tokens)
+    length = len(step.transcript.tokens)
     return Reading(
         time.monotonic(),
         next((f"<{edge}" for edge in _CONTEXTS if length < edge), f">={_CONTEXTS[-1]}"),

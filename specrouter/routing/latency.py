@@ -19,7 +19,7 @@ _CONTEXT_RATE = 0.2  # The same for the terms of context, which start as estimat
 _LARGEST_ERROR = 0.5  # In log space. One stall must not rewrite the curve.
 
 
-class Shape(NamedTuple):
+class PassSize(NamedTuple):
     """The size of a pass."""
 
     rows: int
@@ -48,7 +48,7 @@ class Latency:
             base = np.interp(rows, ROWS, self.by_rows) * np.maximum(1, rows / ROWS[-1])
         return np.asarray(base + self.per_context * context + self.per_score * scores)
 
-    def observe(self, shape: Shape, ms: float) -> float:
+    def observe(self, shape: PassSize, ms: float) -> float:
         """Moves towards a measured pass. Returns the error, as log(measured ÷ predicted)."""
         predicted = float(self.predict(*shape))
         error = max(-_LARGEST_ERROR, min(_LARGEST_ERROR, math.log(ms / predicted)))

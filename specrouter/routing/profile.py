@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from specrouter.names import LOOKUPS
 from specrouter.routing.agreement import GUESS_WEIGHT, TEMPERATURES, Agreement, Average
-from specrouter.routing.latency import Latency, Numbers, Shape
+from specrouter.routing.latency import Latency, Numbers, PassSize
 
 # Hopeful enough that a model nobody has measured gets tried.
 _MODEL_GUESS, _LOOKUP_GUESS = 0.7, 0.3
@@ -29,7 +29,7 @@ class Profile:
     ) -> Numbers:
         return self.slowdown * self.latencies[model].predict(rows, context, scores)
 
-    def observe_pass(self, model: str, shape: Shape, ms: float) -> None:
+    def observe_pass(self, model: str, shape: PassSize, ms: float) -> None:
         error = self.latencies[model].observe(shape, max(ms, 1e-6) / self.slowdown)
         self.slowdown *= math.exp(_LOAD_RATE * error)
         self.observed_ms += ms

@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from specrouter.engine.compiler import compile_grammar, is_light
 from specrouter.engine.request import Output, Request
-from specrouter.engine.router import SpecRouter
 from specrouter.errors import SpecRouterError
+from specrouter.library import SpecRouter
 from specrouter.server.errors import Overtime, describe
 from specrouter.server.replies import Reply
 

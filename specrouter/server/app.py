@@ -9,7 +9,7 @@ from fastapi import APIRouter, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import Counter
 
-from specrouter.engine.router import SpecRouter
+from specrouter.library import SpecRouter
 from specrouter.monitoring.metrics import PREFIX
 from specrouter.monitoring.settings import save_changes, starting_settings
 from specrouter.server import errors, openapi

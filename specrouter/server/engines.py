@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from specrouter.engine.reports import chain_report, profile_report
-from specrouter.engine.router import SpecRouter
 from specrouter.engine.scheduler import Scheduler
+from specrouter.library import SpecRouter
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.settings import Save, Settings
 

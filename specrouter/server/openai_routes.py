@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from specrouter.engine.checks import check_tokens
 from specrouter.engine.request import Request as EngineRequest
-from specrouter.engine.router import SpecRouter
 from specrouter.errors import RequestError
+from specrouter.library import SpecRouter
 from specrouter.models.pool import Pool
 from specrouter.server import openapi
 from specrouter.server.answering import Answer

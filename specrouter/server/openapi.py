@@ -50,7 +50,7 @@ class SpeculativeDecoding(BaseModel):
     chains: list[ChainSteps]
 
 
-class Metrics(BaseModel):
+class AnswerMetrics(BaseModel):
     speculative_decoding: SpeculativeDecoding
 
 
@@ -59,7 +59,7 @@ class _Answer(BaseModel):
     created: int
     model: str
     usage: Usage
-    metrics: Metrics
+    metrics: AnswerMetrics
 
 
 class TextLogprobs(BaseModel):

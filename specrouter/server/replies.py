@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from specrouter.engine.checks import is_thinking
-from specrouter.engine.request import Metrics, Output, Request
+from specrouter.engine.request import Output, Request, Tally
 from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
 from specrouter.server import tools
@@ -29,7 +29,7 @@ class Reply:
         self._completion_tokens = 0
         self._logprobs = 0
         self._unfinished = len(requests)
-        self._metrics = Metrics()
+        self._tally = Tally()
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
@@ -51,7 +51,7 @@ class Reply:
                 raise RequestError(limit, "logprobs")
         self._completion_tokens += len(output.token_ids)
         if output.metrics:
-            self._metrics += output.metrics
+            self._tally += output.metrics
             self._unfinished -= 1
 
     def whole(self) -> dict[str, Any]:
@@ -88,13 +88,13 @@ class Reply:
         }
         if self._body.prediction:
             usage["completion_tokens_details"] = {
-                "accepted_prediction_tokens": self._metrics.prediction_accepted,
-                "rejected_prediction_tokens": self._metrics.prediction_rejected,
+                "accepted_prediction_tokens": self._tally.prediction_accepted,
+                "rejected_prediction_tokens": self._tally.prediction_rejected,
             }
         return usage
 
     def _report(self) -> dict[str, Any]:
-        return {"metrics": {"speculative_decoding": self._metrics.report()}}
+        return {"metrics": {"speculative_decoding": self._tally.report()}}
 
 
 def _choices(body: CompletionBody | ChatBody, requests: list[Request], pool: Pool) -> list[Choice]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specrouter.kv.sequence import Branch
+from specrouter.kv.transcript import Branch
 from specrouter.models.arrays import beside, namespace, top_of_softmax
 from specrouter.models.executor import Array
 from specrouter.speculation.divergence import Divergence, divergences

@@ -6,16 +6,16 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from specrouter.kv.sequence import Branch, Sequence
+from specrouter.kv.transcript import Branch, Transcript
 from specrouter.models.arrays import to_host
 from specrouter.models.executor import Array, Span
 from specrouter.models.pool import Model
 
 
 class Call(NamedTuple):
-    """Bring `model` up to position `end` of the sequence, and send back the last `wanted` rows."""
+    """Bring `model` up to position `end` of the transcript, and send back the last `wanted` rows."""
 
-    sequence: Sequence
+    transcript: Transcript
     model: str
     end: int
     wanted: int = 0
@@ -23,8 +23,8 @@ class Call(NamedTuple):
     reach: int = 0  # As in `Span`.
 
     def spans(self) -> list[Span]:
-        own = self.sequence.span(self.model, self.end, self.wanted)
-        return [own._replace(reach=self.reach), *map(self.sequence.branch_span, self.branches)]
+        own = self.transcript.span(self.model, self.end, self.wanted)
+        return [own._replace(reach=self.reach), *map(self.transcript.branch_span, self.branches)]
 
 
 class Fetch(NamedTuple):
@@ -93,7 +93,7 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
     for job, call in batch:
         rows = logits[first : first + call.wanted + len(call.branches)]
         first += len(rows)
-        call.sequence.advance(call.model, call.end)
+        call.transcript.advance(call.model, call.end)
         job.resume(rows)
     try:
         _fetch([job for job, _ in batch], logits)

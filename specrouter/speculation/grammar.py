@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrouter.errors import RequestError
-from specrouter.kv.sequence import Branch
+from specrouter.kv.transcript import Branch
 from specrouter.speculation.proposal import Proposal
 
 # llguidance goes over all the text that a grammar forces for every mask, on the engine's thread.

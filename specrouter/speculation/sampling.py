@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from specrouter.kv.sequence import Branch
+from specrouter.kv.transcript import Branch
 from specrouter.models.arrays import beside, descending, namespace, peak, pick, softmax
 from specrouter.models.executor import Array
 from specrouter.speculation.grammar import Constraint, Grammar

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from specrouter.kv.sequence import Branch, Sequence
+from specrouter.kv.transcript import Branch, Transcript
 from specrouter.names import Chain
 from specrouter.speculation.chooser import Chooser, rows_of
 from specrouter.speculation.driver import Call, Work
@@ -29,7 +29,7 @@ class Pace(Protocol):
 
 @dataclass
 class Step:
-    sequence: Sequence
+    transcript: Transcript
     chooser: Chooser
     lookups: Mapping[str, Lookup]
     chain: Chain
@@ -44,26 +44,30 @@ class Step:
     verdicts: list[Verdict] = field(default_factory=list)
 
     def run(self) -> Work[None]:
-        """Appends the target's next tokens to the sequence, still tentative."""
-        top, start = len(self.chain) - 1, len(self.sequence.tokens)
+        """Appends the target's next tokens to the transcript, still tentative."""
+        top, start = len(self.chain) - 1, len(self.transcript.tokens)
         if not (top and self.lengths[-1]):
             self.chosen = yield from self._verify(top)
             return
         draft = yield from self._propose(top - 1, self.lengths[-1], self.pace)
         count, others = self.pace.worth_verifying(draft) if self.pace else (len(draft), [])
         wished = [Branch(start + place, token) for place, token in others]
-        branches = self.sequence.branch_out(self.chain[top], wished)
+        branches = self.transcript.branch_out(self.chain[top], wished)
         self.chosen = yield from self._verify(top, draft, count, tuple(branches))
         self.drafted = count + len(branches)
 
     def _propose(self, level: int, most: int, pace: Pace | None = None) -> Work[list[Proposal]]:
         """Appends up to `most` tokens, as the drafter at `level` would choose them."""
-        sequence, sampler, own = self.sequence, self.chooser.sampler, list[Proposal]()
+        transcript, sampler, own = self.transcript, self.chooser.sampler, list[Proposal]()
         if lookup := self.lookups.get(self.chain[level]):
-            return self._append(lookup.propose(sequence.tokens, sequence.committed, most), level)
+            return self._append(
+                lookup.propose(transcript.tokens, transcript.committed, most), level
+            )
         while len(own) < most:
             left = most - len(own)
-            if sampler.constraint and (forced := sampler.constraint.forced(sequence.tokens, left)):
+            if sampler.constraint and (
+                forced := sampler.constraint.forced(transcript.tokens, left)
+            ):
                 own += self._append(forced, level)
                 continue
             # A verification adds a token of its own, so the level below proposes one fewer.
@@ -83,14 +87,14 @@ class Step:
     ) -> Work[list[Proposal]]:
         """Replaces the draft by this level's tokens: those of its first `count` that the level
         accepts, then one more, recovered from a rejection or a bonus after none."""
-        sequence, below, ends = self.sequence, draft or [], self.chooser.sampler.end_tokens
-        start = len(sequence.tokens) - len(below)
-        sequence.rollback(start + count)
-        logits = yield Call(sequence, self.chain[level], start + count, count + 1, branches)
+        transcript, below, ends = self.transcript, draft or [], self.chooser.sampler.end_tokens
+        start = len(transcript.tokens) - len(below)
+        transcript.rollback(start + count)
+        logits = yield Call(transcript, self.chain[level], start + count, count + 1, branches)
         own = yield from self.chooser.choose(
             logits,
-            sequence.tokens,
-            [*rows_of(sequence.tokens, count + 1), *branches],
+            transcript.tokens,
+            [*rows_of(transcript.tokens, count + 1), *branches],
             below[: count + 1],
             drafting=level < len(self.chain) - 1,
             measure=self.measure,
@@ -100,12 +104,12 @@ class Step:
         last = next((i for i in range(count) if not agreed[i] or own[i].token in ends), count)
         chosen = [own[i]._replace(proposer=below[i].proposer) for i in range(last)]
         self.accepted, self.rejected = sum(agreed[: last + 1]), not all(agreed[: last + 1])
-        sequence.rollback(start + last)
+        transcript.rollback(start + last)
 
         turn = Branch(start + last, own[last].token)
         if turn in branches and turn.token not in ends:
             chosen += self._append([own[last]], level - 1)
-            sequence.follow(turn)  # A runner-up was right, and its row gives the token after it.
+            transcript.follow(turn)  # A runner-up was right, and its row gives the token after it.
             self.accepted, last = self.accepted + 1, count + 1 + branches.index(turn)
         chosen += self._append([own[last]], level)
         if draft is not None:
@@ -113,5 +117,5 @@ class Step:
         return chosen
 
     def _append(self, proposals: list[Proposal], level: int) -> list[Proposal]:
-        self.sequence.tokens += (proposal.token for proposal in proposals)
+        self.transcript.tokens += (proposal.token for proposal in proposals)
         return [proposal._replace(proposer=self.chain[level]) for proposal in proposals]

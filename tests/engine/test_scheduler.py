@@ -5,7 +5,7 @@ import pytest
 
 from specrouter import EngineError
 from specrouter.engine.checks import build_request, parse_speculation
-from specrouter.engine.pins import Policy
+from specrouter.engine.policy import Policy
 from specrouter.engine.reports import chain_report
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool

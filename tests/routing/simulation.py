@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from specrouter.routing.agreement import Agreement, Average
 from specrouter.routing.cost import Load
 from specrouter.routing.history import History
-from specrouter.routing.latency import Shape
+from specrouter.routing.latency import PassSize
 from specrouter.routing.planner import Planner, Situation
 from specrouter.routing.profile import Profile
 from tests import tiny
@@ -78,7 +78,7 @@ class Traffic:
         def on_pass(model, rows):
             truth = tiny.latency(*self.world.costs[model]).predict(rows * self.requests)
             noise = self.world.rng.uniform(0.85, 1.15)
-            profile.observe_pass(model, Shape(rows * self.requests), float(truth) * noise)
+            profile.observe_pass(model, PassSize(rows * self.requests), float(truth) * noise)
 
         def on_verdict(pair, accepted):
             record, outcomes = profile.observed(*pair, 0.0), [(0.5, a) for a in accepted]

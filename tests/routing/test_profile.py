@@ -3,7 +3,7 @@ import json
 import pytest
 
 from specrouter import SetupError
-from specrouter.routing.latency import ROWS, Latency, Shape
+from specrouter.routing.latency import ROWS, Latency, PassSize
 from specrouter.routing.profile import Profile
 from specrouter.routing.profile_file import Subject, read_profile, write_profile
 from tests import tiny
@@ -21,7 +21,7 @@ def stored(tmp_path):
 
 def test_latency_learns_a_step_in_its_staircase_and_the_cost_of_context():
     latency = Latency([100.0] * len(ROWS), per_context=0.005)
-    truth = {Shape(1): 80, Shape(6): 80, Shape(8): 150, Shape(1, 4000): 160}
+    truth = {PassSize(1): 80, PassSize(6): 80, PassSize(8): 150, PassSize(1, 4000): 160}
     for _ in range(150):
         for shape, ms in truth.items():
             latency.observe(shape, ms)
@@ -33,7 +33,7 @@ def test_latency_learns_a_step_in_its_staircase_and_the_cost_of_context():
 
 def test_one_stall_barely_moves_a_latency():
     latency = tiny.latency(100, 1)
-    latency.observe(Shape(1), 60_000)
+    latency.observe(PassSize(1), 60_000)
     assert latency.predict(1) < 110
 
 

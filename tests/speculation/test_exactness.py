@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from specrouter.engine.checks import build_request, parse_speculation
-from specrouter.engine.pins import Policy
+from specrouter.engine.policy import Policy
 from specrouter.routing.lengths import POLICIES
 from specrouter.speculation import rules
 from specrouter.speculation.chooser import rows_of

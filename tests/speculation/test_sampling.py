@@ -9,7 +9,7 @@ import transformers
 from scipy import stats
 
 from specrouter.engine.checks import build_request
-from specrouter.kv.sequence import Branch
+from specrouter.kv.transcript import Branch
 from specrouter.speculation import rules
 from specrouter.speculation.divergence import divergences
 from specrouter.speculation.noise import gumbel, key_of

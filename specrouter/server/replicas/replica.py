@@ -11,8 +11,8 @@ from starlette.types import Message, Scope
 
 from specrouter.engine.checks import parse_speculation
 from specrouter.engine.options import Options
-from specrouter.engine.router import SpecRouter
 from specrouter.errors import RequestError
+from specrouter.library import SpecRouter
 from specrouter.models.pool_file import PoolSpec
 from specrouter.monitoring.logs import configure_logs
 from specrouter.monitoring.settings import Settings

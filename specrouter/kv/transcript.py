@@ -10,7 +10,7 @@ from specrouter.models.executor import PAGE_SIZE, Span
 
 
 class Branch(NamedTuple):
-    """Another token for a tentative position, to be computed beside the sequence's own."""
+    """Another token for a tentative position, to be computed beside the transcript's own."""
 
     position: int
     token: int
@@ -24,10 +24,10 @@ class KvCache:
         self.pools = {owner: PagePool(pages) for owner in owners.values()}
 
 
-class Sequence:
+class Transcript:
     """`tokens[:committed]` is final and the rest is tentative.
 
-    Model m's keys and values are valid for positions [0, computed[m]). Only sequences with the
+    Model m's keys and values are valid for positions [0, computed[m]). Only transcripts with the
     same `scope` share cached prefixes, and one with no scope shares none.
     """
 
@@ -94,7 +94,7 @@ class Sequence:
 
     def resumable(self, owner: str) -> tuple[list[int], int]:
         """The model's pages and computed length: as they are, or as `adopt_prefix` would leave
-        a sequence that has none."""
+        a transcript that has none."""
         if table := self._tables[owner]:
             return table, self.computed[owner]
         pool, found = self._cache.pools[owner], list[int]()
@@ -144,7 +144,7 @@ class Sequence:
         return list(self._branches)
 
     def branch_span(self, branch: Branch) -> Span:
-        """The branch's one row. It must follow the sequence's own span in the batch."""
+        """The branch's one row. It must follow the transcript's own span in the batch."""
         (model, page), (index, offset) = self._branches[branch], divmod(branch.position, PAGE_SIZE)
         table, slot = self._tables[model], page * PAGE_SIZE + offset
         return Span(
@@ -152,7 +152,7 @@ class Sequence:
         )
 
     def follow(self, branch: Branch) -> None:
-        """The last token is the branch's, so its page takes the place of the sequence's own."""
+        """The last token is the branch's, so its page takes the place of the transcript's own."""
         assert (len(self.tokens) - 1, self.tokens[-1]) == branch
         (model, page), index = self._branches[branch], branch.position // PAGE_SIZE
         self._branches[branch] = model, self._tables[model][index]

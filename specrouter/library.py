@@ -15,7 +15,7 @@ from specrouter.engine.reports import chain_report, profile_report
 from specrouter.engine.request import Output, Request
 from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import SpecRouterError
-from specrouter.kv.sequence import KvCache
+from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import PoolSpec, choose_pool
 

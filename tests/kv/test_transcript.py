@@ -5,18 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specrouter.kv.sequence import Branch, KvCache, Sequence
+from specrouter.kv.transcript import Branch, KvCache, Transcript
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.speculation.driver import Call
 from tests import tiny
 
 
-def bring_up(pool, sequence, model):
-    end = len(sequence.tokens)
-    assert sequence.reserve([model], end)
-    logits = pool.models[model].forward([sequence.span(model, end, 1)])
-    sequence.advance(model, end)
+def bring_up(pool, transcript, model):
+    end = len(transcript.tokens)
+    assert transcript.reserve([model], end)
+    logits = pool.models[model].forward([transcript.span(model, end, 1)])
+    transcript.advance(model, end)
     return logits
 
 
@@ -25,60 +25,62 @@ def bring_up(pool, sequence, model):
 def test_after_any_rollbacks_every_model_equals_a_fresh_computation(pool, seed):
     rng, cache = np.random.default_rng(seed), KvCache(pool.kv_owners, 100)
     shared = rng.integers(tiny.VOCABULARY, size=40).tolist()
-    sequences = [Sequence(cache, shared[:length]) for length in (1, 33, 40)]
+    transcripts = [Transcript(cache, shared[:length]) for length in (1, 33, 40)]
     for _ in range(40):
-        sequence = sequences[rng.integers(3)]
-        sequence.adopt_prefix()
-        sequence.tokens += rng.integers(tiny.VOCABULARY, size=rng.integers(1, 12)).tolist()
+        transcript = transcripts[rng.integers(3)]
+        transcript.adopt_prefix()
+        transcript.tokens += rng.integers(tiny.VOCABULARY, size=rng.integers(1, 12)).tolist()
         for model in pool.models:
             if rng.random() < 0.5:
-                bring_up(pool, sequence, model)
-        sequence.rollback(int(rng.integers(sequence.committed, len(sequence.tokens) + 1)))
-        sequence.tokens.append(int(rng.integers(tiny.VOCABULARY)))
-        rng.choice([sequence.commit, sequence.commit, sequence.restart_step, sequence.release])()
+                bring_up(pool, transcript, model)
+        transcript.rollback(int(rng.integers(transcript.committed, len(transcript.tokens) + 1)))
+        transcript.tokens.append(int(rng.integers(tiny.VOCABULARY)))
+        rng.choice(
+            [transcript.commit, transcript.commit, transcript.restart_step, transcript.release]
+        )()
 
     spare = list(range(100, 132))
-    for sequence in sequences:
-        tokens = sequence.tokens
+    for transcript in transcripts:
+        tokens = transcript.tokens
         for model in cache.pools:
-            logits = bring_up(pool, sequence, model)
+            logits = bring_up(pool, transcript, model)
             fresh = pool.models[model].forward([tiny.span(tokens, 0, len(tokens), spare, 1)])
             assert np.array_equal(logits, fresh)
-        sequence.release()
+        transcript.release()
     for pages in cache.pools.values():
         assert pages.is_whole()
         assert pages.available == 100
 
 
 def test_a_drafter_made_from_the_target_reads_its_kv_and_leaves_it_alone(pool):
-    sequence = Sequence(KvCache(pool.kv_owners, 100), range(40))
-    bring_up(pool, sequence, "big")
-    sequence.tokens.append(7)
-    assert sequence.lag("big-int4") == 1
-    drafted = bring_up(pool, sequence, "big-2-layers")
-    tokens, spare = sequence.tokens, [100, 101, 102]
-    for model, logits in (("big-2-layers", drafted), ("big", bring_up(pool, sequence, "big"))):
+    transcript = Transcript(KvCache(pool.kv_owners, 100), range(40))
+    bring_up(pool, transcript, "big")
+    transcript.tokens.append(7)
+    assert transcript.lag("big-int4") == 1
+    drafted = bring_up(pool, transcript, "big-2-layers")
+    tokens, spare = transcript.tokens, [100, 101, 102]
+    for model, logits in (("big-2-layers", drafted), ("big", bring_up(pool, transcript, "big"))):
         assert np.array_equal(
             logits, pool.models[model].forward([tiny.span(tokens, 0, 41, spare, 1)])
         )
-    sequence.computed["big-int4"] = 3
+    transcript.computed["big-int4"] = 3
     with pytest.raises(AssertionError, match="overwrite the target's KV"):
-        sequence.span("big-int4", 41, 1)
+        transcript.span("big-int4", 41, 1)
 
 
 def published(cache, tokens, computed, scope=""):
-    sequence = Sequence(cache, tokens, scope)
-    assert sequence.reserve(["m"], len(sequence.tokens))
-    sequence.advance("m", computed)
-    sequence.commit()
-    sequence.release()
+    transcript = Transcript(cache, tokens, scope)
+    assert transcript.reserve(["m"], len(transcript.tokens))
+    transcript.advance("m", computed)
+    transcript.commit()
+    transcript.release()
 
 
 def hit(cache, tokens, scope=""):
-    sequence = Sequence(cache, tokens, scope)
-    sequence.adopt_prefix()
-    computed = sequence.computed["m"]
-    sequence.release()
+    transcript = Transcript(cache, tokens, scope)
+    transcript.adopt_prefix()
+    computed = transcript.computed["m"]
+    transcript.release()
     return computed
 
 
@@ -101,8 +103,8 @@ def test_cached_pages_give_way_from_the_end_of_the_oldest_prefix():
 
 def test_a_reservation_takes_every_page_or_none():
     cache = KvCache({"a": "a", "b": "b"}, 2)
-    assert Sequence(cache, [1]).reserve(["b"], 17)
-    assert not Sequence(cache, [1]).reserve(["a", "b"], 1)
+    assert Transcript(cache, [1]).reserve(["b"], 17)
+    assert not Transcript(cache, [1]).reserve(["a", "b"], 1)
     assert cache.pools["a"].available == 2
 
 
@@ -114,23 +116,23 @@ def test_a_branch_gives_the_logits_and_the_kv_of_the_text_that_it_stands_for(
     model = Pool(choose_pool(None, str(folder / "big"), ()), backend=backend).models["big"]
     same = np.array_equal if backend == "native" else partial(np.allclose, atol=1e-4)
     cache, branch = KvCache({"big": "big"}, 4), Branch(position, 99)
-    sequence = Sequence(cache, range(14))
-    sequence.tokens += range(14, 18)
-    assert sequence.reserve(["big"], 20)
+    transcript = Transcript(cache, range(14))
+    transcript.tokens += range(14, 18)
+    assert transcript.reserve(["big"], 20)
     wished = [Branch(position, 98), branch, Branch(position, 97)]
-    branches = tuple(sequence.branch_out("big", wished))
+    branches = tuple(transcript.branch_out("big", wished))
     assert branches == tuple(wished[:2])  # There were no more pages.
-    row = model.forward(Call(sequence, "big", 18, 0, branches).spans())[1]
-    sequence.advance("big", 18)
-    sequence.rollback(position)
-    sequence.tokens.append(99)
-    sequence.follow(branch)
-    sequence.tokens.append(5)
-    sequence.commit()
-    assert sequence.lag("big") == 1
-    after = model.forward([sequence.span("big", position + 2, 1)])[0]
+    row = model.forward(Call(transcript, "big", 18, 0, branches).spans())[1]
+    transcript.advance("big", 18)
+    transcript.rollback(position)
+    transcript.tokens.append(99)
+    transcript.follow(branch)
+    transcript.tokens.append(5)
+    transcript.commit()
+    assert transcript.lag("big") == 1
+    after = model.forward([transcript.span("big", position + 2, 1)])[0]
     assert same(
-        [row, after], model.forward([tiny.span(sequence.tokens, 0, position + 2, [8, 9], 2)])
+        [row, after], model.forward([tiny.span(transcript.tokens, 0, position + 2, [8, 9], 2)])
     )
-    sequence.release()
+    transcript.release()
     assert cache.pools["big"].available == 4
