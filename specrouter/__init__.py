@@ -4,7 +4,7 @@ from specrouter.engine.options import Options
 from specrouter.engine.request import Output
 from specrouter.errors import BusyError, EngineError, RequestError, SetupError, SpecRouterError
 from specrouter.library import SpecRouter
-from specrouter.speculation.logprobs import Logprob
+from specrouter.sampling.logprobs import Logprob
 
 __all__ = [
     "BusyError",

@@ -13,8 +13,8 @@ from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
 from specrouter.names import LOOKUPS
 from specrouter.routing.cost import MAX_LENGTH
-from specrouter.speculation.noise import key_of, uniform
-from specrouter.speculation.sampling import Sampling
+from specrouter.sampling.noise import key_of, uniform
+from specrouter.sampling.settings import Sampling
 
 # Text to continue, token ids to continue, or chat messages to answer.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]

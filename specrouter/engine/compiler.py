@@ -9,7 +9,7 @@ from contextlib import suppress
 from specrouter.engine import grammar_trial
 from specrouter.errors import EngineError, RequestError, first_line
 from specrouter.models.tokenizer import Tokenizer
-from specrouter.speculation.grammar import MAX_FORCED_BYTES, Grammar, forces_too_much
+from specrouter.sampling.grammar import MAX_FORCED_BYTES, Grammar, forces_too_much
 
 _LIGHT_S = 0.02  # About as long as tokenising a long prompt.
 _POLL_S = 0.05

@@ -8,8 +8,8 @@ from specrouter.errors import EngineError, SpecRouterError, first_line, is_out_o
 from specrouter.kv.transcript import KvCache, Transcript
 from specrouter.models.pool import Pool
 from specrouter.names import Chain
+from specrouter.sampling.grammar import Strained
 from specrouter.speculation.driver import Call
-from specrouter.speculation.grammar import Strained
 
 log = logging.getLogger(__name__)
 

@@ -6,25 +6,21 @@ from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 
-import numpy as np
-
 from specrouter.engine.request import Output, Request, Tally
 from specrouter.engine.text import TextStream
 from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import Transcript
-from specrouter.models.arrays import beside
-from specrouter.models.executor import Array
 from specrouter.names import NGRAM, PREDICTION
 from specrouter.routing.agreement import band
 from specrouter.routing.history import History
 from specrouter.routing.profile import Profile
-from specrouter.speculation.chooser import Chooser
-from specrouter.speculation.driver import Fetch, Work
-from specrouter.speculation.logprobs import Logprob, measure_logprobs, read_logprobs
+from specrouter.sampling.draws import Chooser, Scoring
+from specrouter.sampling.logprobs import Logprob
+from specrouter.sampling.proposal import Proposal
+from specrouter.sampling.rules import make_rule
+from specrouter.sampling.sampler import Sampler
+from specrouter.speculation.driver import Call, Work
 from specrouter.speculation.lookup import Lookup
-from specrouter.speculation.proposal import Proposal
-from specrouter.speculation.rules import make_rule
-from specrouter.speculation.sampling import Sampler
 from specrouter.speculation.step import Step
 from specrouter.speculation.verdict import Verdict, judge
 
@@ -97,16 +93,13 @@ class Generation:
         """The prompt's tokens that still lack the logprobs asked for."""
         return 0 if self._scored is None else len(self.request.prompt) - 1 - len(self._scored)
 
-    def score(self, logits: Array) -> Work[None]:
-        """Takes the target's rows for the next of those tokens."""
+    def score(self, target: str, end: int) -> Work[None]:
+        """Brings the target up to `end`, scoring the tokens that follow its rows on the way."""
         assert self._scored is not None and self.request.prompt_logprobs is not None
-        first = len(self._scored) + 1
-        tokens = beside(self.request.prompt[first : first + len(logits)], logits)
-        numbers = measure_logprobs(logits, tokens, self.request.prompt_logprobs)
-        [largest], fetched = yield Fetch([[logits.max()], numbers])
-        if not np.isfinite(largest):
-            raise FloatingPointError("its logits are not finite")
-        self._scored += read_logprobs(*fetched)
+        tokens = self.request.prompt[len(self._scored) + 1 : end + 1]
+        draws = (Scoring(tokens, self.request.prompt_logprobs),) if tokens else ()
+        for logprobs in (yield Call(self.transcript, target, end, len(tokens), draws)):
+            self._scored += logprobs
 
     def look_up(self, most: int) -> None:
         tokens = self.transcript.tokens

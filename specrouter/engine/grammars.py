@@ -7,7 +7,7 @@ from typing import Any
 
 from specrouter.errors import RequestError, first_line
 from specrouter.models.pool import Pool
-from specrouter.speculation.grammar import Grammar
+from specrouter.sampling.grammar import Grammar
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_GUIDED_CHOICES, MAX_GUIDED_CHOICE_BYTES = 1 << 15, 1 << 20

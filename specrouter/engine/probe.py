@@ -1,7 +1,5 @@
 """Measures every model on recent text, so that a chain that nobody runs can still be found."""
 
-from functools import partial
-
 from specrouter.engine.generation import Generation
 from specrouter.engine.request import Request
 from specrouter.kv.transcript import KvCache, Transcript
@@ -10,13 +8,13 @@ from specrouter.models.pool import Pool
 from specrouter.names import NGRAM
 from specrouter.routing.agreement import band
 from specrouter.routing.profile import Profile
+from specrouter.sampling.draws import Chooser, Draw, rows_of
+from specrouter.sampling.proposal import Proposal
+from specrouter.sampling.rules import make_rule
+from specrouter.sampling.sampler import Sampler
 from specrouter.speculation import driver
-from specrouter.speculation.chooser import Chooser, rows_of
 from specrouter.speculation.driver import Call, Job, Work
 from specrouter.speculation.lookup import Lookup
-from specrouter.speculation.proposal import Proposal
-from specrouter.speculation.rules import make_rule
-from specrouter.speculation.sampling import Sampler
 from specrouter.speculation.verdict import judge
 
 _POSITIONS = 32  # Compared in one probe.
@@ -58,15 +56,17 @@ def compare(
         offered = {NGRAM: [bool(draft) for draft in found]}
         drafts = {NGRAM: [draft[0] if draft else Proposal(0, 0) for draft in found]}
         for model in models:
-            logits = yield Call(transcript, model, len(tokens) - 1, wanted=len(places))
-            choose = partial(chooser.choose, logits, tokens, places)
-            for drafter, draft in drafts.items():
-                own = yield from choose(draft, drafting=False, measure=True)
+            draws = [
+                Draw(chooser, tokens, places, draft, measure=True) for draft in drafts.values()
+            ]
+            draws.append(Draw(chooser, tokens, places, drafting=True))
+            *verified, own = yield Call(transcript, model, len(tokens) - 1, len(places), (*draws,))
+            for (drafter, draft), chosen in zip(drafts.items(), verified, strict=True):
                 record = profile.observed(drafter, model, band(request.sampling.temperature))
-                for i, there in enumerate(offered.get(drafter, [True] * len(own))):
-                    verdict = judge((drafter, model), [draft[i]] if there else [], [own[i]])
+                for i, there in enumerate(offered.get(drafter, [True] * len(chosen))):
+                    verdict = judge((drafter, model), [draft[i]] if there else [], [chosen[i]])
                     record.observe(there, verdict.outcomes, verdict.divergences, weight)
-            drafts[model] = yield from choose(drafting=True)
+            drafts[model] = own
         chooser.settle(tokens)
 
 

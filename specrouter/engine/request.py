@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specrouter.names import Chain
-from specrouter.speculation.grammar import Grammar
-from specrouter.speculation.logprobs import Logprob
-from specrouter.speculation.sampling import Sampling
+from specrouter.sampling.grammar import Grammar
+from specrouter.sampling.logprobs import Logprob
+from specrouter.sampling.settings import Sampling
 
 
 @dataclass(frozen=True)

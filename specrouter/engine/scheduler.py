@@ -34,14 +34,11 @@ class _Work:
     """What one request does in a round."""
 
     generation: Generation
-    catch_up: list[Call]
+    before: Work[None]  # The prompt's rows, or the drafters' catch-up.
     step: Step | None
 
     def run(self) -> Work[None]:
-        for call in self.catch_up:
-            logits = yield call
-            if call.wanted:
-                yield from self.generation.score(logits)
+        yield from self.before
         if self.step:
             yield from self.step.run()
 
@@ -136,10 +133,11 @@ class Scheduler:
         target, transcript = self.pool.target, generation.transcript
         generation.prefilled += rows
         if rows == transcript.lag(target):
-            return _Work(generation, [], self._step(generation, Plan((target,))))
+            return _Work(generation, driver.passes([]), self._step(generation, Plan((target,))))
         end = transcript.computed[target] + rows
-        to_score = max(0, generation.unscored - (len(transcript.tokens) - 1 - end))
-        return _Work(generation, [Call(transcript, target, end, to_score)], None)
+        if generation.unscored:
+            return _Work(generation, generation.score(target, end), None)
+        return _Work(generation, driver.passes([Call(transcript, target, end)]), None)
 
     def _decode(self, generation: Generation, plan: Plan, budget: Budget) -> _Work:
         """While a drafter is too far behind to catch up in this round, the target goes on alone."""
@@ -153,7 +151,7 @@ class Scheduler:
                     if transcript.lag(model) - rows > _USUAL_LAG:
                         plan = Plan(plan.chain[-1:])
                         break
-        return _Work(generation, calls, self._step(generation, plan))
+        return _Work(generation, driver.passes(calls), self._step(generation, plan))
 
     @staticmethod
     def _chunks(transcript: Transcript, model: str, rows: int) -> list[Call]:

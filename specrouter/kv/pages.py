@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 
 class PagePool:
-    """A page is free, held by transcripts, or cached: held by none, but still found by its digest."""
+    """A page is free, held by transcripts, or cached: held by none, but found by its digest."""
 
     def __init__(self, size: int) -> None:
         self.size = size

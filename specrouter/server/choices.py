@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from specrouter.engine.request import Output, Request
 from specrouter.models.tokenizer import Tokenizer
+from specrouter.sampling.logprobs import Logprob
 from specrouter.server.message import MessageParser, message_of
-from specrouter.speculation.logprobs import Logprob
 
 
 class Choice(Protocol):

@@ -7,18 +7,22 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from specrouter.kv.transcript import Branch, Transcript
-from specrouter.models.arrays import to_host
-from specrouter.models.executor import Array, Span
+from specrouter.models.executor import Span
 from specrouter.models.pool import Model
+from specrouter.sampling.draws import Draw, Scoring, draw_all
 
 
 class Call(NamedTuple):
-    """Bring `model` up to position `end` of the transcript, and send back the last `wanted` rows."""
+    """Bring `model` up to position `end` of the transcript.
+
+    The answer is a list with the result of each of `draws`, all made from the last `wanted` rows.
+    """
 
     transcript: Transcript
     model: str
     end: int
     wanted: int = 0
+    draws: tuple[Draw | Scoring, ...] = ()
     branches: tuple[Branch, ...] = ()  # Each adds one more row, after the wanted ones.
     reach: int = 0  # As in `Span`.
 
@@ -27,33 +31,29 @@ class Call(NamedTuple):
         return [own._replace(reach=self.reach), *map(self.transcript.branch_span, self.branches)]
 
 
-class Fetch(NamedTuple):
-    """Send back these small arrays, made from the last call's rows, as numpy's."""
-
-    groups: list[list[Array]]
-
-
 T = TypeVar("T")
-Work: TypeAlias = Generator[Call | Fetch, Any, T]
+Work: TypeAlias = Generator[Call, Any, T]
+
+
+def passes(calls: Iterable[Call]) -> Work[None]:
+    """Work that draws nothing."""
+    for call in calls:
+        _ = yield call
 
 
 @dataclass(eq=False)
 class Job:
     work: Work[object]
     call: Call | None = None  # What it waits for or, after an error, what failed.
-    fetch: Fetch | None = None
     error: Exception | None = None
 
     def resume(self, answer: Any = None) -> None:
-        self.fetch = None
         try:
-            wish = self.work.send(answer)
+            self.call = self.work.send(answer)
         except StopIteration:
             self.call = None
         except Exception as error:
             self.error = error
-        else:
-            self.call, self.fetch = (wish, None) if isinstance(wish, Call) else (self.call, wish)
 
     def fail(self, error: Exception) -> None:
         self.error = error
@@ -89,26 +89,22 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
             for entry in batch:
                 serve([entry], model, timed)
         return
-    first = 0
-    for job, call in batch:
+    wishes, first = [], 0
+    for _, call in batch:
         rows = logits[first : first + call.wanted + len(call.branches)]
         first += len(rows)
-        call.transcript.advance(call.model, call.end)
-        job.resume(rows)
+        wishes += [(draw, rows) for draw in call.draws]
     try:
-        _fetch([job for job, _ in batch], logits)
+        answers = iter(draw_all(wishes, logits))
     except Exception as error:  # A device reports a pass's failure only when it is waited for.
-        for job, call in batch:
-            job.call = call
+        for job, _ in batch:
             job.fail(error)
+        return
+    for job, call in batch:
+        call.transcript.advance(call.model, call.end)
+        own = [next(answers) for _ in call.draws]
+        if failed := [answer for answer in own if isinstance(answer, Exception)]:
+            job.fail(failed[0])
+        else:
+            job.resume(own)
     timed(calls, 1000 * (time.perf_counter() - began))
-
-
-def _fetch(jobs: list[Job], logits: Array) -> None:
-    """One transfer serves the whole batch, and is the only time that a pass is waited for."""
-    if not any(job.fetch for job in jobs):
-        to_host([logits[:1, :1].sum()])  # So that the pass's time is its own.
-    while asking := [(job, job.fetch.groups) for job in jobs if job.fetch]:
-        arrays = iter(to_host([a for _, groups in asking for group in groups for a in group]))
-        for job, groups in asking:
-            job.resume([[next(arrays) for _ in group] for group in groups])

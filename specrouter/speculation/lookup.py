@@ -1,7 +1,7 @@
 """Drafters that copy: they find the latest tokens in a text, and propose what followed there."""
 
-from specrouter.speculation.grammar import Constraint
-from specrouter.speculation.proposal import Proposal
+from specrouter.sampling.grammar import Constraint
+from specrouter.sampling.proposal import Proposal
 
 _SIZES = (8, 3, 2, 1)  # The n-grams looked for. The longest that is found supplies the candidates.
 _CANDIDATES = 4  # The latest places of that n-gram.

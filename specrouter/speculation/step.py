@@ -11,10 +11,10 @@ from typing import Protocol
 
 from specrouter.kv.transcript import Branch, Transcript
 from specrouter.names import Chain
-from specrouter.speculation.chooser import Chooser, rows_of
+from specrouter.sampling.draws import Chooser, Draw, rows_of
+from specrouter.sampling.proposal import Proposal
 from specrouter.speculation.driver import Call, Work
 from specrouter.speculation.lookup import Lookup
-from specrouter.speculation.proposal import Proposal
 from specrouter.speculation.verdict import Verdict, judge
 
 
@@ -90,14 +90,13 @@ class Step:
         transcript, below, ends = self.transcript, draft or [], self.chooser.sampler.end_tokens
         start = len(transcript.tokens) - len(below)
         transcript.rollback(start + count)
-        logits = yield Call(transcript, self.chain[level], start + count, count + 1, branches)
-        own = yield from self.chooser.choose(
-            logits,
-            transcript.tokens,
-            [*rows_of(transcript.tokens, count + 1), *branches],
-            below[: count + 1],
-            drafting=level < len(self.chain) - 1,
-            measure=self.measure,
+        rows = [*rows_of(transcript.tokens, count + 1), *branches]
+        drafting = level < len(self.chain) - 1
+        draw = Draw(
+            self.chooser, transcript.tokens, rows, below[: count + 1], drafting, self.measure
+        )
+        [own] = yield Call(
+            transcript, self.chain[level], start + count, count + 1, (draw,), branches
         )
 
         agreed = [own[i].token == below[i].token for i in range(count)]

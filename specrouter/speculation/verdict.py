@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from specrouter.speculation.divergence import Divergence
-from specrouter.speculation.proposal import Proposal
+from specrouter.sampling.divergence import Divergence
+from specrouter.sampling.proposal import Proposal
 
 
 @dataclass

@@ -5,7 +5,7 @@ from specrouter.engine.checks import build_request
 from specrouter.engine.request import Request
 from specrouter.engine.text import TextStream
 from specrouter.models.tokenizer import Tokenizer
-from specrouter.speculation.sampling import Sampling
+from specrouter.sampling.settings import Sampling
 from tests import tiny
 
 texts = st.text("ab €😀", max_size=20)

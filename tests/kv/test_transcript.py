@@ -122,7 +122,7 @@ def test_a_branch_gives_the_logits_and_the_kv_of_the_text_that_it_stands_for(
     wished = [Branch(position, 98), branch, Branch(position, 97)]
     branches = tuple(transcript.branch_out("big", wished))
     assert branches == tuple(wished[:2])  # There were no more pages.
-    row = model.forward(Call(transcript, "big", 18, 0, branches).spans())[1]
+    row = model.forward(Call(transcript, "big", 18, branches=branches).spans())[1]
     transcript.advance("big", 18)
     transcript.rollback(position)
     transcript.tokens.append(99)

@@ -9,7 +9,7 @@ from specrouter.routing.cost import MAX_LENGTH, Costs, Load
 from specrouter.routing.history import History
 from specrouter.routing.lengths import ConfidencePace, dsde_length
 from specrouter.routing.planner import Planner, Situation
-from specrouter.speculation.rules import Proposal
+from specrouter.sampling.rules import Proposal
 from tests.routing.simulation import Traffic, World
 
 ALONE, SMALL, MIDDLE = ("big",), ("small", "big"), ("middle", "big")

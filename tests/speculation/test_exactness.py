@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from specrouter.engine.checks import build_request, parse_speculation
 from specrouter.engine.policy import Policy
 from specrouter.routing.lengths import POLICIES
-from specrouter.speculation import rules
-from specrouter.speculation.chooser import rows_of
-from specrouter.speculation.sampling import Sampler
+from specrouter.sampling import rules
+from specrouter.sampling.draws import rows_of
+from specrouter.sampling.sampler import Sampler
 from tests import tiny
 
 DRAFTERS = ["big-int4", "far", "big-2-layers", "near", "twin"]

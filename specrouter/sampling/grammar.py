@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from specrouter.errors import RequestError
 from specrouter.kv.transcript import Branch
-from specrouter.speculation.proposal import Proposal
+from specrouter.sampling.proposal import Proposal
 
 # llguidance goes over all the text that a grammar forces for every mask, on the engine's thread.
 MAX_FORCED_BYTES = 16 << 10

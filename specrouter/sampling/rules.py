@@ -7,9 +7,9 @@ import numpy as np
 
 from specrouter.models.arrays import beside, namespace, peak, pick, softmax
 from specrouter.models.executor import Array
-from specrouter.speculation.noise import gumbel, key_of, uniform
-from specrouter.speculation.proposal import Proposal
-from specrouter.speculation.sampling import Sampling
+from specrouter.sampling.noise import gumbel, key_of, uniform
+from specrouter.sampling.proposal import Proposal
+from specrouter.sampling.settings import Sampling
 
 
 class Rule(Protocol):

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from specrouter.models.executor import Array
-from specrouter.speculation.divergence import Divergence
-from specrouter.speculation.logprobs import Logprob
+from specrouter.sampling.divergence import Divergence
+from specrouter.sampling.logprobs import Logprob
 
 
 class Proposal(NamedTuple):

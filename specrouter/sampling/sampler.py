@@ -1,35 +1,15 @@
 """Turns logits into the distribution to sample from, the same way at every level."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import numpy as np
 
 from specrouter.kv.transcript import Branch
 from specrouter.models.arrays import beside, descending, namespace, peak, pick, softmax
 from specrouter.models.executor import Array
-from specrouter.speculation.grammar import Constraint, Grammar
-
-_COLDEST = 1e-5  # Below this, a temperature means greedy.
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0
-    top_k: int = 0  # 0 or −1 keeps every token.
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    min_tokens: int = 0
-    seed: int | None = None
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature < _COLDEST
+from specrouter.sampling.grammar import Constraint, Grammar
+from specrouter.sampling.settings import Sampling
 
 
 class Sampler:

@@ -10,10 +10,11 @@ from scipy import stats
 
 from specrouter.engine.checks import build_request
 from specrouter.kv.transcript import Branch
-from specrouter.speculation import rules
-from specrouter.speculation.divergence import divergences
-from specrouter.speculation.noise import gumbel, key_of
-from specrouter.speculation.sampling import Sampler, Sampling
+from specrouter.sampling import rules
+from specrouter.sampling.divergence import divergences
+from specrouter.sampling.noise import gumbel, key_of
+from specrouter.sampling.sampler import Sampler
+from specrouter.sampling.settings import Sampling
 from tests import tiny
 
 CHANCE = 1e-4

@@ -1,0 +1,1 @@
+"""Turns logits into tokens: settings, noise, grammars and acceptance rules."""

@@ -1,0 +1,24 @@
+"""How a request wants its tokens chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+_COLDEST = 1e-5  # Below this, a temperature means greedy.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_k: int = 0  # 0 or −1 keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    seed: int | None = None
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _COLDEST
