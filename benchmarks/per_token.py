@@ -8,7 +8,7 @@ from specrouter.engine.checks import build_request
 from specrouter.engine.text import TextStream
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
-from specrouter.speculation.lookup import Lookup
+from specrouter.speculation.drafters.lookup import Lookup
 
 pool = Pool(choose_pool("smollm2-small", None, ()))
 pages = sorted(Path(__file__).parent.parent.glob("docs/*.md"))

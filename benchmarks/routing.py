@@ -15,6 +15,7 @@ from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.routing.cost import Costs, Load
 from specrouter.routing.planner import Planner
+from specrouter.speculation.drafters.roster import STANDING
 
 PINNED = [
     (("135m",), (3,)),
@@ -66,7 +67,10 @@ def main(
 ) -> None:
     pool = load_pool(choose_pool("smollm2", None, ()), Options(kv_memory=8 << 30))
     race, samples = Race(pool), by_kind(prompts, each, seed)
-    top = [(plan.chain[:-1], plan.lengths) for plan in Planner(race.profile).rank(0, Load())[:5]]
+    top = [
+        (plan.chain[:-1], plan.lengths)
+        for plan in Planner(race.profile, lookups=STANDING).rank(0, Load())[:5]
+    ]
     pinned = {
         f"{' → '.join(drafters)} {list(lengths)}": race.arm(
             {"chain": [*drafters, pool.target], "lengths": lengths}

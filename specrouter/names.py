@@ -2,6 +2,6 @@
 
 NGRAM = "ngram"
 PREDICTION = "prediction"
-LOOKUPS = (NGRAM, PREDICTION)  # Drafters that copy text. They have no weights and cannot verify.
+RESERVED = (NGRAM, PREDICTION)  # No model may take these.
 
 Chain = tuple[str, ...]  # Cheapest first, the target last.

@@ -13,7 +13,7 @@ from specrouter.cli.flags import option
 from specrouter.cli.terminal import printable
 from specrouter.engine.checks import Prompt
 from specrouter.library import SpecRouter
-from specrouter.names import LOOKUPS
+from specrouter.speculation.drafters.roster import levels_of
 
 _COLOURS = ("yellow", "red", "green", "cyan", "magenta", "blue")
 
@@ -48,7 +48,7 @@ def generate(
     ) as router:
         chat = router.pool.tokenizer.can_chat
         asked: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
-        levels = [*LOOKUPS, *router.pool.models][:-1]
+        levels = levels_of(router.pool)[:-1]
         colours = dict(zip(levels, cycle(_COLOURS))) if colour else {}
         times, tokens = [], Counter[str]()
         for output in router.stream(

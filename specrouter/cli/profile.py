@@ -23,6 +23,7 @@ from specrouter.routing.cost import Load
 from specrouter.routing.planner import Plan, Planner
 from specrouter.routing.profile import Profile
 from specrouter.routing.profile_file import write_profile
+from specrouter.speculation.drafters.roster import STANDING
 
 _ROWS_SHOWN = (1, 2, 4, 6, 8, 12, 16, 32)
 _CHAINS_SHOWN = 8
@@ -66,7 +67,7 @@ def profile(
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(_latencies(measured), _pairs(measured))
     for each in sorted(set(map(band, temperatures))):
-        ranked = Planner(measured).rank(each, Load())
+        ranked = Planner(measured, lookups=STANDING).rank(each, Load())
         console.print(_chains(ranked, each))
         console.print(_verdict(ranked), "\n", soft_wrap=True)
     used = len(requests) // len(temperatures)

@@ -11,10 +11,10 @@ from specrouter.engine.grammars import grammar_of, lark_for
 from specrouter.engine.request import Request, Speculation
 from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
-from specrouter.names import LOOKUPS
 from specrouter.routing.cost import MAX_LENGTH
 from specrouter.sampling.noise import key_of, uniform
 from specrouter.sampling.settings import Sampling
+from specrouter.speculation.drafters.roster import WEIGHTLESS, levels_of
 
 # Text to continue, token ids to continue, or chat messages to answer.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -156,15 +156,15 @@ def parse_speculation(value: object, pool: Pool) -> Speculation:
     chain = value.get("chain") if isinstance(value, Mapping) else None
     if not isinstance(value, Mapping) or not isinstance(chain, list | tuple) or not chain:
         raise refuse('must be "auto", "off" or {"chain": [...], "lengths": [...]}')
-    order = [*LOOKUPS, *pool.models]
+    order = levels_of(pool)
     if not all(name in order for name in chain):
         raise refuse(f"names a model that is not in the pool; it has {', '.join(order)}")
     if chain[-1] != pool.target:
         raise refuse(f"needs a chain that ends with the target, {pool.target}")
     if list(chain) != [name for name in order if name in chain]:
         raise refuse(f"needs each model once, cheapest first: {', '.join(order)}")
-    if any(name in LOOKUPS for name in chain[1:]):
-        raise refuse(f"can have {' or '.join(LOOKUPS)} only at the start of its chain")
+    if any(name in WEIGHTLESS for name in chain[1:]):
+        raise refuse(f"can have {' or '.join(WEIGHTLESS)} only at the start of its chain")
     if (lengths := value.get("lengths")) is None:
         return Speculation(tuple(chain))
     if not isinstance(lengths, list | tuple) or len(lengths) != len(chain) - 1:

@@ -10,19 +10,19 @@ from specrouter.engine.request import Output, Request, Tally
 from specrouter.engine.text import TextStream
 from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import Transcript
-from specrouter.names import NGRAM, PREDICTION
+from specrouter.models.pool import Pool
 from specrouter.routing.agreement import band
 from specrouter.routing.history import History
 from specrouter.routing.profile import Profile
 from specrouter.sampling.draws import Chooser, Scoring
 from specrouter.sampling.logprobs import Logprob
-from specrouter.sampling.proposal import Proposal
 from specrouter.sampling.rules import make_rule
 from specrouter.sampling.sampler import Sampler
+from specrouter.speculation.drafters.drafter import Brief, Drafter
+from specrouter.speculation.drafters.roster import begin_drafters
 from specrouter.speculation.driver import Call, Work
-from specrouter.speculation.lookup import Lookup
 from specrouter.speculation.step import Step
-from specrouter.speculation.verdict import Verdict, judge
+from specrouter.speculation.verdict import judge
 
 # Called on the engine's thread with each piece of the answer, or with why there is no more.
 Listener = Callable[[Output | SpecRouterError], None]
@@ -30,18 +30,12 @@ Listener = Callable[[Output | SpecRouterError], None]
 
 class Generation:
     def __init__(
-        self,
-        request: Request,
-        listener: Listener,
-        transcript: Transcript,
-        text: TextStream,
-        rule: str,
+        self, request: Request, listener: Listener, transcript: Transcript, pool: Pool
     ) -> None:
         self.request = request
         self.transcript = transcript
-        self._rule = rule
+        self._pool = pool
         self.band = band(request.sampling.temperature)
-        self.offers: dict[str, list[Proposal]] = {}  # The lookups' proposals for the next step.
         self.history = History()
         self.failed_drafters: set[str] = set()
         self.outcome: str | None = None  # "stop", "length", "error" or "cancelled"
@@ -49,7 +43,7 @@ class Generation:
         self.prefilled = 0  # Rows of the prompt that the target computed: the rest were cached.
         self.unreported_ms = 0.0  # Its share of the passes since its last step.
         self._listener = listener
-        self._text = text
+        self._text = TextStream(pool.tokenizer, request)
         self._tally = Tally()
         self._scored: list[Logprob] | None = None if request.prompt_logprobs is None else []
 
@@ -59,13 +53,13 @@ class Generation:
     def chooser(self) -> Chooser:
         r = self.request
         sampler = Sampler(r.sampling, len(r.prompt), r.end_tokens, r.grammar)
-        return Chooser(sampler, make_rule(self._rule, r.sampling, r.choice), r.logprobs)
+        return Chooser(sampler, make_rule(self._pool.spec.rule, r.sampling, r.choice), r.logprobs)
 
     @cached_property
-    def lookups(self) -> dict[str, Lookup]:
-        r, constraint = self.request, self.chooser.sampler.constraint
-        predicted = r.prediction and Lookup.of_prediction(r.prompt, r.prediction, constraint)
-        return {NGRAM: Lookup(None, constraint), PREDICTION: predicted or Lookup([])}
+    def drafters(self) -> dict[str, Drafter]:
+        r = self.request
+        brief = Brief(self.transcript, self.chooser.sampler, r.prompt, r.prediction)
+        return begin_drafters(self._pool, brief)
 
     @property
     def finished(self) -> bool:
@@ -101,31 +95,26 @@ class Generation:
         for logprobs in (yield Call(self.transcript, target, end, len(tokens), draws)):
             self._scored += logprobs
 
-    def look_up(self, most: int) -> None:
-        tokens = self.transcript.tokens
-        names = (NGRAM, PREDICTION) if self.request.prediction else (NGRAM,)
-        self.offers = {n: self.lookups[n].propose(tokens, len(tokens), most) for n in names}
-
     def learn(self, step: Step, profile: Profile) -> None:
         """Adds a step's verdicts to the profile and to this request's history."""
         target = profile.target
-        # A lookup's offer is checked against the target's tokens even if it went unused.
-        verdicts = [
-            v for v in step.verdicts if v.verifier != target or v.drafter not in self.offers
-        ]
-        verdicts += (
-            judge((name, target), offer, step.chosen) for name, offer in self.offers.items()
-        )
+        offers = {name: drafter.accept() for name, drafter in self.drafters.items()}
+        unpaid = [judge((n, target), o, step.chosen) for n, o in offers.items() if o is not None]
+        for verdict in unpaid:
+            verified = step.drafted if step.chain[-2:-1] == (verdict.drafter,) else 0
+            accepted = sum(agreed for _, agreed in verdict.outcomes)
+            self._tally.offers_accepted[verdict.drafter] += accepted
+            judged = max(verified, len(verdict.outcomes))
+            self._tally.offers_rejected[verdict.drafter] += judged - accepted
+        others = (v for v in step.verdicts if v.verifier != target or offers[v.drafter] is None)
         self.history.fade()
-        for verdict in verdicts:
+        for verdict in (*others, *unpaid):
             pair = profile.observed(verdict.drafter, verdict.verifier, self.band)
             if verdict.verifier == target:
-                self.history.observe(verdict.drafter, pair, verdict.outcomes)
+                self.history.observe(profile.kind(verdict.drafter), pair, verdict.outcomes)
                 if verdict.divergences:
                     self.history.kl.append(fmean(d.kl for d in verdict.divergences))
             pair.observe(verdict.offered, verdict.outcomes, verdict.divergences)
-        self._count_prediction(verdicts, step)
-        self.offers = {}
 
     def commit(self, step: Step) -> int:
         """Makes the step's tokens final, sends those before any stop, and counts them."""
@@ -174,11 +163,3 @@ class Generation:
     def _send(self, output: Output) -> None:
         scored, self._scored = self._scored, None
         self._listener(replace(output, prompt_logprobs=scored) if scored else output)
-
-    def _count_prediction(self, verdicts: list[Verdict], step: Step) -> None:
-        for verdict in verdicts:
-            if (verdict.drafter, verdict.verifier) == (PREDICTION, step.chain[-1]):
-                accepted = sum(agreed for _, agreed in verdict.outcomes)
-                verified = step.drafted if step.chain[-2:-1] == (PREDICTION,) else 0
-                self._tally.prediction_accepted += accepted
-                self._tally.prediction_rejected += max(verified, len(verdict.outcomes)) - accepted

@@ -5,7 +5,6 @@ from specrouter.engine.request import Request
 from specrouter.kv.transcript import KvCache, Transcript
 from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.pool import Pool
-from specrouter.names import NGRAM
 from specrouter.routing.agreement import band
 from specrouter.routing.profile import Profile
 from specrouter.sampling.draws import Chooser, Draw, rows_of
@@ -13,8 +12,9 @@ from specrouter.sampling.proposal import Proposal
 from specrouter.sampling.rules import make_rule
 from specrouter.sampling.sampler import Sampler
 from specrouter.speculation import driver
+from specrouter.speculation.drafters.drafter import Brief
+from specrouter.speculation.drafters.roster import STANDING, WEIGHTLESS
 from specrouter.speculation.driver import Call, Job, Work
-from specrouter.speculation.lookup import Lookup
 from specrouter.speculation.verdict import judge
 
 _POSITIONS = 32  # Compared in one probe.
@@ -47,14 +47,16 @@ def compare(
                 min(transcript.computed[model] + rows[model], transcript.committed - 1),
             )
 
-    lookup, size = Lookup(), min(PAGE_SIZE, rows[pool.target])
+    size, offers = min(PAGE_SIZE, rows[pool.target]), _offers(transcript, sampler, text)
     for first in range(0, len(text), size):
         start, tokens = len(transcript.tokens), transcript.tokens
         tokens += text[first : first + size]
         places = rows_of(tokens, len(tokens) - start + 1)[:-1]
-        found = [lookup.propose(tokens[:at], at, 1) for at in range(start, len(tokens))]
-        offered = {NGRAM: [bool(draft) for draft in found]}
-        drafts = {NGRAM: [draft[0] if draft else Proposal(0, 0) for draft in found]}
+        found = {name: own[first : first + size] for name, own in offers.items()}
+        offered = {name: list(map(bool, own)) for name, own in found.items()}
+        drafts = {
+            n: [each[0] if each else Proposal(0, 0) for each in own] for n, own in found.items()
+        }
         for model in models:
             draws = [
                 Draw(chooser, tokens, places, draft, measure=True) for draft in drafts.values()
@@ -68,6 +70,22 @@ def compare(
                     record.observe(there, verdict.outcomes, verdict.divergences, weight)
             drafts[model] = own
         chooser.settle(tokens)
+
+
+def _offers(
+    transcript: Transcript, sampler: Sampler, text: list[int]
+) -> dict[str, list[list[Proposal] | None]]:
+    """What each drafter without weights would have offered for each token of the text."""
+    so_far = Transcript(KvCache({}, 0), transcript.tokens, None)
+    brief = Brief(so_far, sampler, transcript.tokens, [])
+    drafters = {name: WEIGHTLESS[name].begin(brief) for name in STANDING}
+    offers: dict[str, list[list[Proposal] | None]] = {name: [] for name in drafters}
+    for token in text:
+        for name, drafter in drafters.items():
+            offers[name].append(drafter.offer(1))
+        so_far.tokens.append(token)
+        so_far.commit()
+    return offers
 
 
 class Prober:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from specrouter.names import Chain
+from specrouter.names import PREDICTION, Chain
 from specrouter.sampling.grammar import Grammar
 from specrouter.sampling.logprobs import Logprob
 from specrouter.sampling.settings import Sampling
@@ -60,9 +60,18 @@ class Tally:
     drafted: int = 0
     accepted: Counter[int] = field(default_factory=Counter)  # Steps, by drafts accepted.
     chains: Counter[Chain] = field(default_factory=Counter)  # Steps, by chain.
-    prediction_accepted: int = 0
-    prediction_rejected: int = 0
+    # By drafter: tokens of its offers, whether or not the target verified them.
+    offers_accepted: Counter[str] = field(default_factory=Counter)
+    offers_rejected: Counter[str] = field(default_factory=Counter)
     rejections: int = 0  # Steps in which the target rejected a token that it verified.
+
+    @property
+    def prediction_accepted(self) -> int:
+        return self.offers_accepted[PREDICTION]
+
+    @property
+    def prediction_rejected(self) -> int:
+        return self.offers_rejected[PREDICTION]
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(

@@ -14,7 +14,6 @@ from specrouter.engine.policy import Policy
 from specrouter.engine.probe import Prober
 from specrouter.engine.queue import Queue
 from specrouter.engine.request import Output, Request, Speculation
-from specrouter.engine.text import TextStream
 from specrouter.kv.transcript import KvCache, Transcript
 from specrouter.models.pool import Pool
 from specrouter.routing.cost import CATCH_UP_REACH, MAX_LENGTH, Load
@@ -22,6 +21,7 @@ from specrouter.routing.latency import ROWS
 from specrouter.routing.planner import Plan, Planner, Situation
 from specrouter.routing.profile import Profile
 from specrouter.speculation import driver
+from specrouter.speculation.drafters.roster import STANDING
 from specrouter.speculation.driver import Call, Job, Work
 from specrouter.speculation.step import Step
 
@@ -52,7 +52,7 @@ class Scheduler:
         # The classical rule is exact only if a length does not depend on the tokens drawn.
         blind = pool.spec.rule == "classical" and options.length_policy == "confidence"
         policy = "fixed" if blind else options.length_policy
-        self.planner = Planner(profile, policy, options.batch_cap, options.branches)
+        self.planner = Planner(profile, policy, options.batch_cap, options.branches, STANDING)
         self.queue = Queue(pool.target, cache, options.max_running)
         self.policy = Policy()
         self.activity = Activity()
@@ -70,8 +70,7 @@ class Scheduler:
         if request.prompt_logprobs is not None or request.background:
             scope = None
         transcript = Transcript(self.cache, request.prompt, scope)
-        text = TextStream(self.pool.tokenizer, request)
-        generation = Generation(request, listener, transcript, text, self.pool.spec.rule)
+        generation = Generation(request, listener, transcript, self.pool)
         if request.max_tokens or generation.unscored:
             self.queue.add(generation)
         else:
@@ -162,24 +161,26 @@ class Scheduler:
     def _situation(self, generation: Generation) -> Situation:
         transcript = generation.transcript
         needed = len(transcript.tokens) + min(MAX_LENGTH, generation.remaining - 1)
-        drafters = list(self.pool.models)[:-1]
-        unusable = generation.failed_drafters | {
-            name
-            for name in drafters
-            if self.pool.models[name].context < needed or self._failures.is_banned(name)
+        lags = {
+            name: lag
+            for name, drafter in generation.drafters.items()
+            if (lag := drafter.lag(needed)) is not None
+            and not (name in generation.failed_drafters or self._failures.is_banned(name))
         }
+        unusable = self.pool.models.keys() - {*lags, self.pool.target}
         wish = self.policy.decide(generation.request, self.pool.target, unusable)
         if (constraint := generation.chooser.sampler.constraint) and not constraint.takes_drafts:
             wish = Speculation((self.pool.target,))
-        if wish.chain is None or (len(wish.chain) > 1 and wish.chain[0] in generation.lookups):
-            generation.look_up(MAX_LENGTH)
+        offers = {}
+        if wish.chain is None or wish.chain[0] not in self.pool.models:
+            offers = {name: each.offer(MAX_LENGTH) for name, each in generation.drafters.items()}
         return Situation(
             band=generation.band,
             history=generation.history,
             produced=generation.produced,
             remaining=generation.remaining,
-            lags={name: transcript.lag(name) for name in drafters if name not in unusable},
-            offers={n: [p.confidence for p in offer] for n, offer in generation.offers.items()},
+            lags=lags,
+            offers={name: [p.confidence for p in offer] for name, offer in offers.items() if offer},
             chain=wish.chain,
             lengths=wish.lengths,
         )
@@ -187,7 +188,7 @@ class Scheduler:
     def _step(self, g: Generation, plan: Plan) -> Step:
         measure = self.planner.policy == "dsde" or self._rounds % _MEASURE_EVERY == 2
         return Step(
-            g.transcript, g.chooser, g.lookups, plan.chain, plan.lengths, plan.pace, measure
+            g.transcript, g.chooser, g.drafters, plan.chain, plan.lengths, plan.pace, measure
         )
 
     def _fitted(self, plan: Plan, transcript: Transcript) -> Plan:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from specrouter.errors import SetupError
 from specrouter.files import read_text, shipped
-from specrouter.names import LOOKUPS
+from specrouter.names import RESERVED
 
 VERSION = 1
 DEFAULT_POOL = "smollm2"
@@ -79,7 +79,7 @@ def choose_pool(pool: str | Path | None, target: str | None, drafts: Sequence[st
     drafters: list[ModelSpec] = []
     for draft in drafts:
         name = _default_name(draft)
-        while name in (served.name, *LOOKUPS, *(drafter.name for drafter in drafters)):
+        while name in (served.name, *RESERVED, *(drafter.name for drafter in drafters)):
             name += "-draft"
         drafters.append(ModelSpec(name, draft, "auto"))
     copy = replace(served, name=f"{served.name}-int4", quantization="int4", from_target=True)
@@ -125,12 +125,12 @@ class _Reader:
             self._fail('there is no target; add [target] with model = "..."')
         target = self._model(self._checked(table["target"], _TARGET_KEYS), "[target]")
         drafters = tuple(self._drafter(entry, target) for entry in table.get("drafters", []))
-        names = [*LOOKUPS, target.name]
+        names = [*RESERVED, target.name]
         for drafter in drafters:
             if drafter.name in names:
                 self._fail(f"the name {drafter.name!r} is taken; give each model its own name")
             names.append(drafter.name)
-        if target.name in LOOKUPS:
+        if target.name in RESERVED:
             self._fail(f"the name {target.name!r} is taken; give the target another name")
         name = table.get("name", self._path.stem)
         return PoolSpec(name, target, drafters, table.get("rule", PoolSpec.rule))

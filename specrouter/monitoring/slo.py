@@ -9,7 +9,6 @@ from typing import Any
 
 from specrouter.monitoring.settings import Settings
 from specrouter.monitoring.steps import Reading
-from specrouter.names import LOOKUPS
 from specrouter.routing.cost import Load
 from specrouter.routing.planner import Planner
 
@@ -18,9 +17,9 @@ ZONES = ("unknown", "standby", "green", "yellow", "red")  # The worst last.
 # The window must span several answers, or one hard answer would trip the guard.
 _STEPS, _FEWEST_STEPS, _MEMORY_S = 1000, 100, 900
 _BUSY = 1.5  # Requests in the mean batch.
-_PAYS = 1.2
+_PAYS = 1.2  # A smaller speed-up is within the noise of the window.
 _SETTLED, _FEWEST_OUTCOMES = 300, 100  # Outcomes behind a reference, and behind a drift from it.
-_POINT_S, _POINTS = 10, 180
+_POINT_S, _POINTS = 10, 180  # The live page's half hour of history.
 
 
 class Slo:
@@ -93,7 +92,7 @@ class Slo:
         found = []
         for key, pair in self._planner.profile.pairs.items():
             now = pair.acceptance
-            if key[0] not in LOOKUPS and now.weight >= _SETTLED:
+            if self._planner.profile.is_model(key[0]) and now.weight >= _SETTLED:
                 self._references.setdefault(key, now.value)
             fall = self._references.get(key, 0) - now.value
             if fall > settings.drift and now.weight >= _FEWEST_OUTCOMES:

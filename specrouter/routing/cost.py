@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specrouter.names import LOOKUPS, Chain
+from specrouter.names import Chain
 from specrouter.routing.latency import Numbers
 from specrouter.routing.profile import Profile
 
-MAX_LENGTH = 32
+MAX_LENGTH = 32  # Even a copy that is right 97 times in 100 rarely gets further.
 LENGTHS = np.arange(MAX_LENGTH + 1, dtype=float)
 # A drafter that catches up on a long text looks back only this far from each row. When it drafts,
 # it still sees all of that text.
 CATCH_UP_REACH = 512
-_FEW = 4  # One request in this many.
-_INNER_LENGTHS = (1, 2, 3, 4, 6, 8)
+_FEW = 4  # Near the break-even, about one request in this many drafts.
+_INNER_LENGTHS = (1, 2, 3, 4, 6, 8)  # Those tried below the top. The cost is flat between them.
 
 
 class Load(NamedTuple):
@@ -106,7 +106,7 @@ class Costs:
 
     def _work_out(self, levels: Chain, inner: tuple[int, ...] | None) -> Drafting:
         if len(levels) == 1:
-            each = 0 if levels[0] in LOOKUPS else self.pass_ms(levels[0])[0]
+            each = self.pass_ms(levels[0])[0] if self._profile.is_model(levels[0]) else 0
             return Drafting([()], each * LENGTHS[None])
         below = self.drafting(levels[:-1], inner and inner[:-1])
         pair = self._profile.agreement(levels[-2], levels[-1], self._band)

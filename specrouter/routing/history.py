@@ -4,8 +4,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from specrouter.names import LOOKUPS, Chain
+from specrouter.names import Chain
 from specrouter.routing.agreement import Agreement
+
+MODELS = "models"  # The kind of every model. Any other drafter is a kind of its own.
 
 _FADE = 0.97  # Per step, speculative or not, so that a drafter that was dropped gets another try.
 _DOUBT = 3.0  # Rejections' worth of belief that this request is like any other.
@@ -23,25 +25,17 @@ class History:
     kl: deque[float] = field(default_factory=lambda: deque(maxlen=30))  # Each step's mean.
     _rejections: dict[str, tuple[float, float]] = field(default_factory=dict)  # Met, expected.
 
-    def adjusted(self, drafter: str, acceptance: float) -> float:
-        met, expected = self._rejections.get(_kind(drafter), (0, 0))
+    def adjusted(self, kind: str, acceptance: float) -> float:
+        met, expected = self._rejections.get(kind, (0, 0))
         return max(0.0, 1 - (1 - acceptance) * (met + _DOUBT) / (expected + _DOUBT))
 
-    def observe(
-        self, drafter: str, pair: Agreement, outcomes: Sequence[tuple[float, bool]]
-    ) -> None:
-        met, expected = self._rejections.get(_kind(drafter), (0, 0))
+    def observe(self, kind: str, pair: Agreement, outcomes: Sequence[tuple[float, bool]]) -> None:
+        met, expected = self._rejections.get(kind, (0, 0))
         for confidence, accepted in outcomes:
             met += not accepted
-            expected += 1 - (
-                pair.chance(confidence) if drafter in LOOKUPS else pair.acceptance.value
-            )
-        self._rejections[_kind(drafter)] = met, expected
+            expected += 1 - (pair.acceptance.value if kind == MODELS else pair.chance(confidence))
+        self._rejections[kind] = met, expected
 
     def fade(self) -> None:
         for kind, (met, expected) in self._rejections.items():
             self._rejections[kind] = met * _FADE, expected * _FADE
-
-
-def _kind(drafter: str) -> str:
-    return drafter if drafter in LOOKUPS else "models"

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, product
 
 import networkx as nx
 import numpy as np
 
-from specrouter.names import LOOKUPS, NGRAM, Chain
+from specrouter.names import Chain
 from specrouter.routing.cost import CATCH_UP_REACH, MAX_LENGTH, Costs, Load, tokens_per_step
-from specrouter.routing.history import History
+from specrouter.routing.history import MODELS, History
 from specrouter.routing.latency import Numbers
 from specrouter.routing.lengths import ConfidencePace, batch_cap, dsde_length
 from specrouter.routing.profile import Profile
@@ -51,21 +51,29 @@ class Situation:
 
 class Planner:
     def __init__(
-        self, profile: Profile, policy: str = "confidence", cap: bool = True, branches: bool = True
+        self,
+        profile: Profile,
+        policy: str = "confidence",
+        cap: bool = True,
+        branches: bool = True,
+        lookups: Sequence[str] = (),
     ) -> None:
+        """`lookups` are the drafters without weights that may start any chain."""
         self.profile = profile
         self.policy = policy
         self.cap = cap
         self.branches = branches
-        graph: nx.DiGraph[str] = nx.DiGraph(combinations([NGRAM, *profile.latencies], 2))
+        self._lookups = lookups
+        graph: nx.DiGraph[str] = nx.DiGraph(combinations(profile.latencies, 2))
+        graph.add_edges_from(product(lookups, profile.latencies))
         chains = [
             tuple(path)
-            for drafter in graph
+            for drafter in (*lookups, *profile.latencies)
             if drafter != profile.target
             for path in nx.all_simple_paths(graph, drafter, profile.target, _DEEPEST - 1)
         ]
         self.chains: list[Chain] = sorted(chains, key=len)  # So that the shorter wins a tie.
-        self._of_models = tuple(filter(_drafts, self.chains))
+        self._of_models = tuple(filter(self._drafts, self.chains))
         self._costs: dict[tuple[float, Load], Costs] = {}
         self._costed_at = profile.observed_ms
 
@@ -95,7 +103,9 @@ class Planner:
         now = Costs(self.profile, 0, load).pass_ms(target) if load.other_rows else usual
         plans = [self._choose(situation, load, usual, now) for situation in situations]
 
-        free = [i for i, s in enumerate(situations) if not s.lengths and _drafts(plans[i].chain)]
+        free = [
+            i for i, s in enumerate(situations) if not s.lengths and self._drafts(plans[i].chain)
+        ]
         cap = MAX_LENGTH
         if self.cap and len(free) > 1:
             cap = batch_cap([plans[i].lengths[-1] for i in free])
@@ -115,7 +125,7 @@ class Planner:
             for lookup, confidences in s.offers.items()
             if confidences and (s.chain is None or s.chain[0] == lookup)
         }
-        if s.chain and _drafts(s.chain):
+        if s.chain and self._drafts(s.chain):
             return self._best_of_models(s, [s.chain], load, usual, now, offers)[1]
 
         # A step's gain is the usual time of the tokens that it yields, less its own time.
@@ -146,10 +156,10 @@ class Planner:
             for model, needed in costs.break_even(self._of_models).items()
             if needed
             <= s.history.adjusted(
-                model, self.profile.agreement(model, target, s.band).acceptance.value
+                MODELS, self.profile.agreement(model, target, s.band).acceptance.value
             )
         }
-        usable = {NGRAM, *s.lags, target}
+        usable = {*self._lookups, *s.lags, target}
         return (
             [c for c in self._of_models if c[-2] in tops and usable.issuperset(c)] if tops else []
         )
@@ -166,7 +176,7 @@ class Planner:
         """The greatest gain among chains whose top drafter is a model, and its plan."""
         profile, costs = self.profile, self._costs_at(s.band, load)
         pairs = {model: profile.agreement(model, profile.target, s.band) for model in s.lags}
-        alphas = {m: s.history.adjusted(m, pair.acceptance.value) for m, pair in pairs.items()}
+        alphas = {m: s.history.adjusted(MODELS, pair.acceptance.value) for m, pair in pairs.items()}
         horizon = min(s.remaining, s.produced + _HORIZON)
         behind = {m: self.catch_up_ms(m, lag, load.context) / horizon for m, lag in s.lags.items()}
 
@@ -213,7 +223,6 @@ class Planner:
         rough = Load(load.requests, 128 * round(load.context / 128))
         return self._costs.setdefault((band, rough), Costs(self.profile, band, rough))
 
-
-def _drafts(chain: Chain) -> bool:
-    """Whether a model, rather than a lookup or nothing, proposes to the target."""
-    return len(chain) > 1 and chain[-2] not in LOOKUPS
+    def _drafts(self, chain: Chain) -> bool:
+        """Whether a model, rather than a lookup or nothing, proposes to the target."""
+        return len(chain) > 1 and self.profile.is_model(chain[-2])

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass, field
 
-from specrouter.names import LOOKUPS
 from specrouter.routing.agreement import GUESS_WEIGHT, TEMPERATURES, Agreement, Average
+from specrouter.routing.history import MODELS
 from specrouter.routing.latency import Latency, Numbers, PassSize
 
 # Hopeful enough that a model nobody has measured gets tried.
 _MODEL_GUESS, _LOOKUP_GUESS = 0.7, 0.3
-_LOAD_RATE = 0.05
+_LOAD_RATE = 0.05  # Follows a busy neighbour within a few steps, each of several passes.
 
 
 @dataclass
@@ -23,6 +23,14 @@ class Profile:
     @property
     def target(self) -> str:
         return next(reversed(self.latencies))
+
+    def is_model(self, drafter: str) -> bool:
+        """Otherwise it has no weights, and takes no time."""
+        return drafter in self.latencies
+
+    def kind(self, drafter: str) -> str:
+        """Under which a request's own rejections are counted."""
+        return MODELS if self.is_model(drafter) else drafter
 
     def pass_ms(
         self, model: str, rows: Numbers | int, context: float = 0, scores: Numbers | float = 0
@@ -47,7 +55,7 @@ class Profile:
                 [Average(average.value, GUESS_WEIGHT) for average in near.by_confidence],
             )
         return Agreement(
-            Average(_LOOKUP_GUESS if drafter in LOOKUPS else _MODEL_GUESS, GUESS_WEIGHT)
+            Average(_MODEL_GUESS if self.is_model(drafter) else _LOOKUP_GUESS, GUESS_WEIGHT)
         )
 
     def observed(self, drafter: str, verifier: str, band: float) -> Agreement:

@@ -1,1 +1,1 @@
-"""The multi-level step, with its sampling, acceptance rules and lookups."""
+"""The multi-level step, its drafters, and the driver that batches steps."""

@@ -5,33 +5,23 @@ for level j + 1. The target verifies once. The step is a generator that yields t
 needs, so that `driver.run` can batch them with other requests'.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from specrouter.kv.transcript import Branch, Transcript
 from specrouter.names import Chain
 from specrouter.sampling.draws import Chooser, Draw, rows_of
 from specrouter.sampling.proposal import Proposal
+from specrouter.speculation.drafters.drafter import Drafter, Pace
 from specrouter.speculation.driver import Call, Work
-from specrouter.speculation.lookup import Lookup
 from specrouter.speculation.verdict import Verdict, judge
-
-
-class Pace(Protocol):
-    """Decides, from a draft's confidences, how much of it the target will see."""
-
-    def worth_extending(self, draft: list[Proposal]) -> bool: ...
-
-    def worth_verifying(self, draft: list[Proposal]) -> tuple[int, list[tuple[int, int]]]:
-        """How many of its tokens, and which runners-up, each as (place in the draft, token)."""
 
 
 @dataclass
 class Step:
     transcript: Transcript
     chooser: Chooser
-    lookups: Mapping[str, Lookup]
+    drafters: Mapping[str, Drafter]
     chain: Chain
     lengths: tuple[int, ...]  # lengths[j]: the most tokens that level j proposes at a time.
     pace: Pace | None = None
@@ -47,74 +37,69 @@ class Step:
         """Appends the target's next tokens to the transcript, still tentative."""
         top, start = len(self.chain) - 1, len(self.transcript.tokens)
         if not (top and self.lengths[-1]):
-            self.chosen = yield from self._verify(top)
+            self.chosen = yield from self._verify(top, None)
             return
         draft = yield from self._propose(top - 1, self.lengths[-1], self.pace)
         count, others = self.pace.worth_verifying(draft) if self.pace else (len(draft), [])
+        self.transcript.rollback(start + count)
         wished = [Branch(start + place, token) for place, token in others]
         branches = self.transcript.branch_out(self.chain[top], wished)
-        self.chosen = yield from self._verify(top, draft, count, tuple(branches))
+        self.chosen = yield from self._verify(top, draft, len(draft) - count, branches)
         self.drafted = count + len(branches)
 
     def _propose(self, level: int, most: int, pace: Pace | None = None) -> Work[list[Proposal]]:
         """Appends up to `most` tokens, as the drafter at `level` would choose them."""
-        transcript, sampler, own = self.transcript, self.chooser.sampler, list[Proposal]()
-        if lookup := self.lookups.get(self.chain[level]):
-            return self._append(
-                lookup.propose(transcript.tokens, transcript.committed, most), level
-            )
-        while len(own) < most:
-            left = most - len(own)
-            if sampler.constraint and (
-                forced := sampler.constraint.forced(transcript.tokens, left)
-            ):
-                own += self._append(forced, level)
-                continue
+
+        def verify(left: int) -> Work[list[Proposal]]:
             # A verification adds a token of its own, so the level below proposes one fewer.
             room = min(self.lengths[level - 1], left - 1) if level else 0
             draft = (yield from self._propose(level - 1, room)) if room else None
-            own += yield from self._verify(level, draft, len(draft or ()))
-            if own[-1].token in sampler.end_tokens or (pace and not pace.worth_extending(own)):
-                break
-        return own
+            return (yield from self._verify(level, draft))
+
+        name = self.chain[level]
+        own = yield from self.drafters[name].propose(most, verify, pace)
+        return [p if p.proposer else p._replace(proposer=name) for p in own]
 
     def _verify(
         self,
         level: int,
-        draft: list[Proposal] | None = None,
-        count: int = 0,
-        branches: tuple[Branch, ...] = (),
+        draft: list[Proposal] | None,
+        cut: int = 0,
+        branches: Sequence[Branch] = (),
     ) -> Work[list[Proposal]]:
-        """Replaces the draft by this level's tokens: those of its first `count` that the level
-        accepts, then one more, recovered from a rejection or a bonus after none."""
-        transcript, below, ends = self.transcript, draft or [], self.chooser.sampler.end_tokens
-        start = len(transcript.tokens) - len(below)
-        transcript.rollback(start + count)
+        """Replaces the draft, less its last `cut` tokens, by this level's: those that it accepts,
+        then one more, recovered from a rejection or a bonus after none."""
+        transcript, name, below = self.transcript, self.chain[level], draft or []
+        count, end = len(below) - cut, len(transcript.tokens)
         rows = [*rows_of(transcript.tokens, count + 1), *branches]
         drafting = level < len(self.chain) - 1
         draw = Draw(
             self.chooser, transcript.tokens, rows, below[: count + 1], drafting, self.measure
         )
-        [own] = yield Call(
-            transcript, self.chain[level], start + count, count + 1, (draw,), branches
-        )
+        [own] = yield Call(transcript, name, end, count + 1, (draw,), tuple(branches))
 
-        agreed = [own[i].token == below[i].token for i in range(count)]
-        last = next((i for i in range(count) if not agreed[i] or own[i].token in ends), count)
-        chosen = [own[i]._replace(proposer=below[i].proposer) for i in range(last)]
-        self.accepted, self.rejected = sum(agreed[: last + 1]), not all(agreed[: last + 1])
-        transcript.rollback(start + last)
+        # own[i] is this level's token for the place of below[i]. Nothing follows an end token.
+        agreed = next((i for i in range(count) if own[i].token != below[i].token), count)
+        kept = next((i for i in range(agreed) if self._ends(own[i])), agreed)
+        chosen = [own[i]._replace(proposer=below[i].proposer) for i in range(kept)]
+        self.accepted, self.rejected = min(agreed, kept + 1), kept == agreed < count
+        transcript.rollback(end - count + kept)
 
-        turn = Branch(start + last, own[last].token)
-        if turn in branches and turn.token not in ends:
-            chosen += self._append([own[last]], level - 1)
-            transcript.follow(turn)  # A runner-up was right, and its row gives the token after it.
-            self.accepted, last = self.accepted + 1, count + 1 + branches.index(turn)
-        chosen += self._append([own[last]], level)
+        final, turn = own[kept], Branch(len(transcript.tokens), own[kept].token)
+        if turn in branches and not self._ends(final):
+            # A runner-up was right, and its row gives the token after it.
+            chosen.append(self._append(final, self.chain[level - 1]))
+            transcript.follow(turn)
+            final = own[count + 1 + branches.index(turn)]
+            self.accepted += 1
+        chosen.append(self._append(final, name))
         if draft is not None:
-            self.verdicts.append(judge((self.chain[level - 1], self.chain[level]), draft, chosen))
+            self.verdicts.append(judge((self.chain[level - 1], name), draft, chosen))
         return chosen
 
-    def _append(self, proposals: list[Proposal], level: int) -> list[Proposal]:
-        self.transcript.tokens += (proposal.token for proposal in proposals)
-        return [proposal._replace(proposer=self.chain[level]) for proposal in proposals]
+    def _ends(self, proposal: Proposal) -> bool:
+        return proposal.token in self.chooser.sampler.end_tokens
+
+    def _append(self, proposal: Proposal, proposer: str) -> Proposal:
+        self.transcript.tokens.append(proposal.token)
+        return proposal._replace(proposer=proposer)

@@ -67,7 +67,7 @@ class Traffic:
 
     def __init__(self, world):
         self.world = world
-        self.planner = Planner(world.profile(), "fixed")
+        self.planner = Planner(world.profile(), "fixed", lookups=["ngram"])
         self.requests = 1
 
     def run(self, steps):
@@ -83,7 +83,7 @@ class Traffic:
         def on_verdict(pair, accepted):
             record, outcomes = profile.observed(*pair, 0.0), [(0.5, a) for a in accepted]
             if pair[1] == profile.target:
-                history.observe(pair[0], record, outcomes)
+                history.observe(self.planner.profile.kind(pair[0]), record, outcomes)
             record.observe(True, outcomes)
 
         for step in range(steps):

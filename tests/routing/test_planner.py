@@ -6,7 +6,7 @@ import pytest
 
 from specrouter.routing.agreement import Agreement, Average
 from specrouter.routing.cost import MAX_LENGTH, Costs, Load
-from specrouter.routing.history import History
+from specrouter.routing.history import MODELS, History
 from specrouter.routing.lengths import ConfidencePace, dsde_length
 from specrouter.routing.planner import Planner, Situation
 from specrouter.sampling.rules import Proposal
@@ -34,14 +34,14 @@ def random_world(seed):
 
 
 def plan(world, policy="fixed", load=None, **situation):
-    planner = Planner(world.profile(), policy)
+    planner = Planner(world.profile(), policy, lookups=["ngram"])
     return planner.plan([Situation(**{"lags": LAGS} | situation)], load or Load())[0]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_predictions_match_simulated_steps_and_the_first_plan_is_the_best(seed):
     world = random_world(seed)
-    ranked = Planner(world.profile()).rank(0.0, Load())
+    ranked = Planner(world.profile(), lookups=["ngram"]).rank(0.0, Load())
     assert len(ranked) == 8
     simulated = [world.ms_per_token(each) for each in ranked]
     assert [each.ms_per_token for each in ranked] == pytest.approx(simulated, rel=0.06)
@@ -110,7 +110,7 @@ def test_a_slower_machine_changes_predictions_but_not_the_plan():
 def test_a_request_that_rejects_everything_backs_off_and_later_tries_again():
     world, history = usual(), History()
     for _ in range(40):
-        history.observe("small", world.profile().agreement(*SMALL, 0.0), [(0.5, False)])
+        history.observe(MODELS, world.profile().agreement(*SMALL, 0.0), [(0.5, False)])
     assert plan(world, history=history).lengths[-1:] <= (1,)
     for _ in range(200):
         history.fade()
@@ -137,8 +137,8 @@ def test_the_cap_holds_a_long_draft_to_the_mean_of_its_batch():
     world, easy, hard = usual(), History(), History()
     world.costs["big"] = (100, 1)
     pair = world.profile().agreement(*SMALL, 0.0)
-    easy.observe("small", pair, [(0.5, True)] * 200)
-    hard.observe("small", pair, [(0.5, False)] * 5)
+    easy.observe(MODELS, pair, [(0.5, True)] * 200)
+    hard.observe(MODELS, pair, [(0.5, False)] * 5)
     batch = [Situation(history=history, lags={"small": 1}) for history in (easy, hard)]
     free, capped = (
         [p.lengths[-1] for p in Planner(world.profile(), "fixed", cap).plan(batch, Load(2))]

@@ -1,4 +1,4 @@
-from specrouter.speculation.lookup import Lookup
+from specrouter.speculation.drafters.lookup import Lookup
 
 
 def proposed(lookup, tokens, most=4, committed=None):

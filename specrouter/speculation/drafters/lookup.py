@@ -2,10 +2,52 @@
 
 from specrouter.sampling.grammar import Constraint
 from specrouter.sampling.proposal import Proposal
+from specrouter.speculation.drafters.drafter import Brief, Pace, Verify
+from specrouter.speculation.driver import Work
 
 _SIZES = (8, 3, 2, 1)  # The n-grams looked for. The longest that is found supplies the candidates.
 _CANDIDATES = 4  # The latest places of that n-gram.
-_LONGEST_MATCH = 40
+_LONGEST_MATCH = 40  # A longer one is hardly surer, and takes longer to measure.
+
+
+class LookupDrafter:
+    def __init__(self, lookup: "Lookup | None", brief: Brief) -> None:
+        self._lookup = lookup  # None if the request gives it nothing to copy from.
+        self._transcript = brief.transcript
+        self._offered: list[Proposal] | None = None
+
+    @classmethod
+    def of_own_text(cls, brief: Brief) -> "LookupDrafter":
+        return cls(Lookup(None, brief.sampler.constraint), brief)
+
+    @classmethod
+    def of_prediction(cls, brief: Brief) -> "LookupDrafter":
+        if not brief.prediction:
+            return cls(None, brief)
+        return cls(
+            Lookup.of_prediction(brief.prompt, brief.prediction, brief.sampler.constraint), brief
+        )
+
+    def lag(self, length: int) -> int | None:
+        return None
+
+    def offer(self, most: int) -> list[Proposal] | None:
+        self._offered = self._copy(most) if self._lookup else None
+        return self._offered
+
+    def propose(self, most: int, verify: Verify, pace: Pace | None) -> Work[list[Proposal]]:
+        yield from ()  # It needs no pass.
+        copied = self._copy(most)
+        self._transcript.tokens += (proposal.token for proposal in copied)
+        return copied
+
+    def accept(self) -> list[Proposal] | None:
+        offered, self._offered = self._offered, None
+        return offered
+
+    def _copy(self, most: int) -> list[Proposal]:
+        tokens, committed = self._transcript.tokens, self._transcript.committed
+        return self._lookup.propose(tokens, committed, most) if self._lookup else []
 
 
 class Lookup:

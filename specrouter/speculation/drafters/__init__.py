@@ -1,0 +1,1 @@
+"""Whatever proposes tokens. `drafter.py` is the interface, and `roster.py` lists the kinds."""

@@ -1,0 +1,46 @@
+"""What a step, and the engine around it, ask of any drafter."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from specrouter.kv.transcript import Transcript
+from specrouter.sampling.proposal import Proposal
+from specrouter.sampling.sampler import Sampler
+from specrouter.speculation.driver import Work
+
+
+class Brief(NamedTuple):
+    """What a drafter begins with. Each request has drafters of its own."""
+
+    transcript: Transcript
+    sampler: Sampler
+    prompt: list[int]
+    prediction: list[int]
+
+
+class Pace(Protocol):
+    """Decides, from a draft's confidences, how much of it the target will see."""
+
+    def worth_extending(self, draft: list[Proposal]) -> bool: ...
+
+    def worth_verifying(self, draft: list[Proposal]) -> tuple[int, list[tuple[int, int]]]:
+        """How many of its tokens, and which runners-up, each as (place in the draft, token)."""
+
+
+# One pass of the drafter's own level, over what the levels below propose. It appends at least one
+# token, and at most as many as it is told.
+Verify = Callable[[int], Work[list[Proposal]]]
+
+
+class Drafter(Protocol):
+    def lag(self, length: int) -> int | None:
+        """The rows that it must compute first, if it has a model and that can reach `length`."""
+
+    def offer(self, most: int) -> list[Proposal] | None:
+        """What it would propose now, if that costs nothing to know."""
+
+    def propose(self, most: int, verify: Verify, pace: Pace | None) -> Work[list[Proposal]]:
+        """Appends up to `most` tokens to the transcript, in the ids of the level above."""
+
+    def accept(self) -> list[Proposal] | None:
+        """The step is over. Returns any offer made for it, to be judged even if it went unused."""

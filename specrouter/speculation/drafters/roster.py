@@ -1,0 +1,36 @@
+"""The drafters that a pool has, by name."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from specrouter.models.pool import Pool
+from specrouter.names import NGRAM, PREDICTION
+from specrouter.speculation.drafters.drafter import Brief, Drafter
+from specrouter.speculation.drafters.lookup import LookupDrafter
+from specrouter.speculation.drafters.model import ModelDrafter
+
+
+class Kind(NamedTuple):
+    begin: Callable[[Brief], Drafter]
+    standing: bool  # Any request can use it, so it is probed, and planned below the models too.
+
+
+# Those without weights. Every pool has them, and they can only start a chain.
+WEIGHTLESS = {
+    NGRAM: Kind(LookupDrafter.of_own_text, standing=True),
+    PREDICTION: Kind(LookupDrafter.of_prediction, standing=False),
+}
+STANDING = tuple(name for name, kind in WEIGHTLESS.items() if kind.standing)
+
+
+def levels_of(pool: Pool) -> list[str]:
+    """Every name that a chain may hold, in order."""
+    return [*WEIGHTLESS, *pool.models]
+
+
+def begin_drafters(pool: Pool, brief: Brief) -> dict[str, Drafter]:
+    drafters = {name: kind.begin(brief) for name, kind in WEIGHTLESS.items()}
+    for name, model in pool.models.items():
+        if name != pool.target:
+            drafters[name] = ModelDrafter(name, model.context, brief)
+    return drafters
