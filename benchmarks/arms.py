@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from specrouter.engine.calibration import starting_profile
 from specrouter.engine.checks import parse_speculation
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output, Request, Tally
@@ -21,6 +20,7 @@ from specrouter.errors import SpecRouterError
 from specrouter.kv.pages import PagePool
 from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
+from specrouter.profiling.calibration import starting_profile
 
 
 class _NeverCached(PagePool):
@@ -71,7 +71,7 @@ class Arm:
 class Race:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.profile = starting_profile(pool, Options())
+        self.profile = starting_profile(pool, Options().stored("profiles", pool.spec.name))
         self._cache = KvCache(pool.kv_owners, pool.pages)
         for owner in self._cache.pools.keys() - {pool.target}:
             self._cache.pools[owner] = _NeverCached(pool.pages)

@@ -8,7 +8,6 @@ from typing import Any
 import typer
 
 from benchmarks.workload import by_kind
-from specrouter.engine.calibration import starting_profile
 from specrouter.engine.checks import build_request
 from specrouter.engine.options import Options
 from specrouter.engine.scheduler import Scheduler
@@ -17,13 +16,19 @@ from specrouter.library import load_pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.settings import Settings
+from specrouter.profiling.calibration import starting_profile
 
 
 def main(prompts: Path, each: int = 1, max_tokens: int = 128) -> None:
     options, seconds = Options(), Counter[str]()
     pool = load_pool(choose_pool("smollm2", None, ()), options)
     cache = KvCache(pool.kv_owners, pool.pages)
-    scheduler = Scheduler(pool, cache, starting_profile(pool, options), options)
+    scheduler = Scheduler(
+        pool,
+        cache,
+        starting_profile(pool, options.stored("profiles", pool.spec.name), options.profile),
+        options,
+    )
 
     def watch(owner: object, method: str, part: str) -> None:
         inner = getattr(owner, method)

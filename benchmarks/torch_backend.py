@@ -17,12 +17,12 @@ import typer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.workload import ratio
-from specrouter.engine.calibration import measure_latencies, subject_of
 from specrouter.engine.checks import build_request
 from specrouter.engine.options import Options
 from specrouter.engine.scheduler import Scheduler
 from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
+from specrouter.profiling.calibration import measure_latencies, subject_of
 from specrouter.routing.profile import Profile
 from tests import tiny
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from specrouter.bench.summary import rate_ratio
 from specrouter.bench.workload import draw
-from specrouter.engine.prompts import Sample, read_prompts
+from specrouter.profiling.prompts import Sample, read_prompts
 
 
 def by_kind(path: Path, each: int, seed: int) -> list[Sample]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
-from specrouter.engine.calibration import starting_profile
 from specrouter.engine.checks import Prompt, build_request, parse_speculation
 from specrouter.engine.loop import Engine
 from specrouter.engine.options import Options
@@ -18,6 +17,7 @@ from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import PoolSpec, choose_pool
+from specrouter.profiling.calibration import starting_profile
 
 
 def load_pool(spec: PoolSpec, options: Options) -> Pool:
@@ -53,7 +53,9 @@ class SpecRouter:
                 pool, None if target is None else str(target), list(map(str, drafts))
             )
         self.pool = load_pool(pool, self.options)
-        profile = starting_profile(self.pool, self.options)
+        profile = starting_profile(
+            self.pool, self.options.stored("profiles", self.pool.spec.name), self.options.profile
+        )
         cache = KvCache(self.pool.kv_owners, self.pool.pages)
         self.engine = Engine(Scheduler(self.pool, cache, profile, self.options))
         self._closer = weakref.finalize(self, self.engine.close)

@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass
 from itertools import chain, cycle, islice, zip_longest
 
-from specrouter.engine.prompts import Sample
 from specrouter.models.tokenizer import Tokenizer
+from specrouter.profiling.prompts import Sample
 
 # Spec-Bench counts MT-Bench's eight categories as one kind.
 _MT_BENCH = {

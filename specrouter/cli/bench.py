@@ -18,12 +18,12 @@ from specrouter.bench.summary import Row, cells, summarise
 from specrouter.cli import flags
 from specrouter.cli.flags import option
 from specrouter.cli.terminal import printable
-from specrouter.engine.calibration import subject_of
 from specrouter.engine.options import Options
-from specrouter.engine.prompts import BUILT_IN, read_prompts
 from specrouter.errors import SetupError
 from specrouter.files import check_writable, write_text
 from specrouter.library import SpecRouter
+from specrouter.profiling.calibration import subject_of
+from specrouter.profiling.prompts import BUILT_IN, read_prompts
 
 _ARM_HELP = (
     "Repeatable: off, auto, fixed (lengths 3, 5 and 7), chains (each one), drafters such as "

@@ -2,6 +2,8 @@
 
 import random
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,13 +13,18 @@ from rich.table import Table
 
 from specrouter.cli import flags
 from specrouter.cli.flags import option
-from specrouter.engine.calibration import subject_of
+from specrouter.engine.checks import Prompt, build_request
+from specrouter.engine.offline import answer_all
 from specrouter.engine.options import Options
-from specrouter.engine.prompts import BUILT_IN, read_prompts
-from specrouter.engine.survey import requests_for, survey
+from specrouter.engine.request import Request
+from specrouter.errors import RequestError, SetupError
 from specrouter.files import check_writable
 from specrouter.library import load_pool
+from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
+from specrouter.profiling.calibration import subject_of
+from specrouter.profiling.prompts import BUILT_IN, Sample, read_prompts
+from specrouter.profiling.survey import survey
 from specrouter.routing.agreement import band
 from specrouter.routing.cost import Load
 from specrouter.routing.planner import Plan, Planner
@@ -58,10 +65,11 @@ def profile(
     temperatures = temperature or [0.0, 0.8]
 
     loaded = load_pool(spec, options)
-    requests = requests_for(loaded, samples, temperatures, max_tokens)
+    requests = _requests_for(loaded, samples, temperatures, max_tokens)
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Profiling", total=2 * len(requests))
-        measured = survey(loaded, options, requests, lambda: progress.advance(task))
+        tick = partial(progress.advance, task)
+        measured = survey(loaded, partial(answer_all, loaded, options, requests, tick), tick)
     write_profile(path, measured, subject_of(loaded))
 
     console = Console(markup=False, highlight=False, emoji=False)
@@ -72,6 +80,30 @@ def profile(
         console.print(_verdict(ranked), "\n", soft_wrap=True)
     used = len(requests) // len(temperatures)
     console.print(f"Wrote {path}, from {used} of {len(samples)} prompts.", soft_wrap=True)
+
+
+def _requests_for(
+    pool: Pool, samples: list[Sample], temperatures: list[float], max_tokens: int
+) -> list[Request]:
+    """One for each temperature and each sample that fits the context."""
+    requests = []
+    for seed, sample in enumerate(samples):
+        prompt: Prompt = (
+            sample.messages if pool.tokenizer.can_chat else sample.messages[-1]["content"]
+        )
+        for temperature in temperatures:
+            try:
+                request = build_request(
+                    pool, prompt, temperature=temperature, seed=seed, speculation="off"
+                )
+            except RequestError as error:
+                if error.code != "context_length_exceeded":
+                    raise
+            else:
+                requests.append(replace(request, max_tokens=min(request.max_tokens, max_tokens)))
+    if not requests:
+        raise SetupError(f"no prompt fits the context of {pool.context} tokens; use shorter ones")
+    return requests
 
 
 def _latencies(measured: Profile) -> Table:

@@ -11,6 +11,7 @@ from specrouter.engine.text import TextStream
 from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import Transcript
 from specrouter.models.pool import Pool
+from specrouter.profiling.probe import Specimen
 from specrouter.routing.agreement import band
 from specrouter.routing.history import History
 from specrouter.routing.profile import Profile
@@ -86,6 +87,12 @@ class Generation:
     def unscored(self) -> int:
         """The prompt's tokens that still lack the logprobs asked for."""
         return 0 if self._scored is None else len(self.request.prompt) - 1 - len(self._scored)
+
+    def specimen(self) -> Specimen:
+        r, transcript = self.request, self.transcript
+        return Specimen(
+            transcript.tokens, len(r.prompt), r.sampling, r.end_tokens, r.choice, transcript.scope
+        )
 
     def score(self, target: str, end: int) -> Work[None]:
         """Brings the target up to `end`, scoring the tokens that follow its rows on the way."""

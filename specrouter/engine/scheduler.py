@@ -8,14 +8,14 @@ from specrouter.engine.budget import Budget
 from specrouter.engine.events import Chore, Observer, Stepped
 from specrouter.engine.failures import Failures
 from specrouter.engine.generation import Generation, Listener
-from specrouter.engine.meter import Meter
 from specrouter.engine.options import Options
 from specrouter.engine.policy import Policy
-from specrouter.engine.probe import Prober
 from specrouter.engine.queue import Queue
 from specrouter.engine.request import Output, Request, Speculation
 from specrouter.kv.transcript import KvCache, Transcript
 from specrouter.models.pool import Pool
+from specrouter.profiling.meter import Meter
+from specrouter.profiling.probe import Prober
 from specrouter.routing.cost import CATCH_UP_REACH, MAX_LENGTH, Load
 from specrouter.routing.latency import ROWS
 from specrouter.routing.planner import Plan, Planner, Situation
@@ -214,8 +214,8 @@ class Scheduler:
             return
         if not first:
             self.activity.record(step, generation.band, load, round_ms, wish.chain is None)
-        if wish.chain is None and self.options.probe:
-            self.prober.notice(generation)
+        if wish.chain is None and self.options.probe and not generation.request.grammar:
+            self.prober.notice(generation.specimen())
         ms, generation.unreported_ms = generation.unreported_ms, 0
         event = Stepped(
             generation, step, tokens, first, not wish.is_off, load, ms, self._meter.speculation_ms

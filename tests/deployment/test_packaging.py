@@ -58,7 +58,7 @@ def test_an_installed_wheel_answers(source, tmp_path, compiler):
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
-    for name in ("profiles/smollm2.json", "engine/prompts.jsonl", "server/dashboard/page.js"):
+    for name in ("profiles/smollm2.json", "profiling/prompts.jsonl", "server/dashboard/page.js"):
         assert (packages / "specrouter" / name).is_file()
     question = ["What is the capital of France?", "--pool", "smollm2-small", "--max-tokens", "12"]
     done = run(python.with_name("specrouter"), "generate", *question, cwd=tmp_path)

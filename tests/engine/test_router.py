@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specrouter import EngineError, RequestError, SetupError, SpecRouter
-from specrouter.engine.calibration import subject_of
 from specrouter.engine.queue import Queue
 from specrouter.engine.scheduler import Scheduler
 from specrouter.files import shipped
+from specrouter.profiling.calibration import subject_of
 from specrouter.routing.profile_file import read_profile
 
 LONG = {"max_tokens": 400, "ignore_eos": True}

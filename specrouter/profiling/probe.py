@@ -1,7 +1,7 @@
 """Measures every model on recent text, so that a chain that nobody runs can still be found."""
 
-from specrouter.engine.generation import Generation
-from specrouter.engine.request import Request
+from typing import NamedTuple
+
 from specrouter.kv.transcript import KvCache, Transcript
 from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.pool import Pool
@@ -11,13 +11,14 @@ from specrouter.sampling.draws import Chooser, Draw, rows_of
 from specrouter.sampling.proposal import Proposal
 from specrouter.sampling.rules import make_rule
 from specrouter.sampling.sampler import Sampler
+from specrouter.sampling.settings import Sampling
 from specrouter.speculation import driver
 from specrouter.speculation.drafters.drafter import Brief
 from specrouter.speculation.drafters.roster import STANDING, WEIGHTLESS
 from specrouter.speculation.driver import Call, Job, Work
 from specrouter.speculation.verdict import judge
 
-_POSITIONS = 32  # Compared in one probe.
+_POSITIONS = 32  # Compared in one probe: two passes of each model, after its catch-up.
 _WEIGHT = 4  # Probes are rare, so each of their tokens counts as this many live ones.
 _PASS_MS = 100  # About the longest that a probe's pass holds up a request that has just arrived.
 _SHARE = 0.01  # Of the engine's working time.
@@ -25,19 +26,26 @@ _IDLE_PRICE = 0.1  # Idle time is charged at this fraction.
 _BUSY_CREDIT_MS = 1000  # Under traffic with no pause, a probe starts once this much is saved up.
 
 
+class Specimen(NamedTuple):
+    """An answer, and how its tokens were chosen."""
+
+    tokens: list[int]  # The prompt's, and then the answer's so far.
+    prompt_length: int
+    sampling: Sampling
+    end_tokens: frozenset[int]
+    choice: int
+    scope: str | None  # Of the prefix cache.
+
+
 def compare(
-    pool: Pool,
-    profile: Profile,
-    transcript: Transcript,
-    request: Request,
-    text: list[int],
-    weight: int,
+    pool: Pool, profile: Profile, transcript: Transcript, specimen: Specimen, weight: int
 ) -> Work[None]:
-    """Has every model choose each token of `text`, which continues the transcript, and records how
-    each pair agrees. The pages must be reserved."""
-    models = [n for n, m in pool.models.items() if m.context >= transcript.committed + len(text)]
-    sampler = Sampler(request.sampling, len(request.prompt), request.end_tokens)
-    chooser = Chooser(sampler, make_rule(pool.spec.rule, request.sampling, request.choice))
+    """Has every model choose each token of the specimen that follows the transcript, and records
+    how each pair agrees. The pages must be reserved."""
+    text, sampling = specimen.tokens[transcript.committed :], specimen.sampling
+    models = [n for n, m in pool.models.items() if m.context >= len(specimen.tokens)]
+    sampler = Sampler(sampling, specimen.prompt_length, specimen.end_tokens)
+    chooser = Chooser(sampler, make_rule(pool.spec.rule, sampling, specimen.choice))
     rows = {n: max(8, int(_PASS_MS * 32 / float(profile.pass_ms(n, 32)))) for n in models}
     for model in reversed(models):  # The target first, which brings along those that read its KV.
         while transcript.lag(model) > 1:
@@ -64,7 +72,7 @@ def compare(
             draws.append(Draw(chooser, tokens, places, drafting=True))
             *verified, own = yield Call(transcript, model, len(tokens) - 1, len(places), (*draws,))
             for (drafter, draft), chosen in zip(drafts.items(), verified, strict=True):
-                record = profile.observed(drafter, model, band(request.sampling.temperature))
+                record = profile.observed(drafter, model, band(sampling.temperature))
                 for i, there in enumerate(offered.get(drafter, [True] * len(chosen))):
                     verdict = judge((drafter, model), [draft[i]] if there else [], [chosen[i]])
                     record.observe(there, verdict.outcomes, verdict.divergences, weight)
@@ -98,13 +106,13 @@ class Prober:
         self._profile = profile
         self._timed = timed
         self._credit_ms = 0.0
-        self._latest: Generation | None = None
+        self._latest: Specimen | None = None
         self._under_way: tuple[Job, Transcript] | None = None
 
-    def notice(self, generation: Generation) -> None:
-        free = generation.request.grammar is None
-        if free and generation.produced >= PAGE_SIZE and len(self._pool.models) > 1:
-            self._latest = generation
+    def notice(self, specimen: Specimen) -> None:
+        long_enough = len(specimen.tokens) - specimen.prompt_length >= PAGE_SIZE
+        if long_enough and len(self._pool.models) > 1:
+            self._latest = specimen
 
     def earn(self, working_ms: float) -> None:
         self._credit_ms = min(self._credit_ms + _SHARE * working_ms, 2 * _BUSY_CREDIT_MS)
@@ -137,17 +145,13 @@ class Prober:
             self._under_way = None
 
     def _begin(self) -> None:
-        generation, self._latest = self._latest, None
-        assert generation is not None
-        tokens = generation.transcript.tokens
-        split = len(tokens) - min(_POSITIONS, generation.produced)
-        transcript = Transcript(self._cache, tokens[:split], generation.transcript.scope)
+        specimen, self._latest = self._latest, None
+        assert specimen is not None
+        tokens = specimen.tokens
+        split = max(specimen.prompt_length, len(tokens) - _POSITIONS)
+        transcript = Transcript(self._cache, tokens[:split], specimen.scope)
         transcript.adopt_prefix()
-        job = Job(
-            compare(
-                self._pool, self._profile, transcript, generation.request, tokens[split:], _WEIGHT
-            )
-        )
+        job = Job(compare(self._pool, self._profile, transcript, specimen, _WEIGHT))
         self._under_way = job, transcript
         if transcript.reserve(self._pool.models, len(tokens)):
             job.resume()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from specrouter import SetupError
-from specrouter.engine.prompts import read_prompts
+from specrouter.profiling.prompts import read_prompts
 
 ASKED = ["Où?", 'Say "hi"']
 

@@ -7,7 +7,6 @@ from itertools import accumulate
 from pathlib import Path
 from statistics import median
 
-from specrouter.engine.options import Options
 from specrouter.errors import SetupError
 from specrouter.files import shipped
 from specrouter.models import machine
@@ -20,7 +19,7 @@ from specrouter.routing.profile_file import Subject, read_profile
 log = logging.getLogger(__name__)
 
 _MOST_CPU_ROWS = 32  # Larger passes take long there, and are learnt from prompts.
-_SWEEPS = 3
+_SWEEPS = 3  # The fewest whose median drops one disturbed pass.
 _ENOUGH_S = 3.0  # No further sweep starts after this long.
 
 
@@ -33,14 +32,12 @@ def subject_of(pool: Pool) -> Subject:
     return Subject(fingerprints, pool.spec.rule, ", ".join([pool.machine, *places]))
 
 
-def starting_profile(pool: Pool, options: Options) -> Profile:
-    if options.profile and not Path(options.profile).is_file():
-        raise SetupError(
-            f"there is no profile at {options.profile}; `specrouter profile` writes one"
-        )
-    own = Path(options.profile or options.stored("profiles", pool.spec.name))
+def starting_profile(pool: Pool, stored: Path, given: Path | None = None) -> Profile:
+    """`stored` is where the pool's own profile would be. One that is `given` must exist."""
+    if given and not Path(given).is_file():
+        raise SetupError(f"there is no profile at {given}; `specrouter profile` writes one")
     profile = Profile({})
-    for path in (own, shipped("profiles") / f"{pool.spec.name}.json"):
+    for path in (Path(given or stored), shipped("profiles") / f"{pool.spec.name}.json"):
         if not path.is_file():
             continue
         try:

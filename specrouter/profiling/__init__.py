@@ -1,0 +1,1 @@
+"""Measuring a pool: before it starts, while it runs, and on a file of prompts."""
