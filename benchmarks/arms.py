@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from specrouter.engine.assembly import assemble
 from specrouter.engine.checks import parse_speculation
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output, Request, Tally
@@ -78,7 +79,7 @@ class Race:
 
     def arm(self, speculation: Any = "auto", **options: Any) -> Arm:
         profile = copy.deepcopy(self.profile)
-        return Arm(Scheduler(self.pool, self._cache, profile, Options(**options)), speculation)
+        return Arm(assemble(self.pool, self._cache, profile, Options(**options)), speculation)
 
     def run(self, arms: list[Arm], batch: list[Request]) -> None:
         """Every arm answers the batch. Their answers must be identical."""

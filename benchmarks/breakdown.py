@@ -43,8 +43,8 @@ def main(prompts: Path, each: int = 1, max_tokens: int = 128) -> None:
 
     for name, model in pool.models.items():
         watch(model.executor, "forward", name)
-    watch(scheduler, "_schedule", "Planning and scheduling")
-    watch(scheduler._meter, "timed", "Profiling")
+    watch(scheduler.assigner, "assign", "Planning and scheduling")
+    watch(scheduler.meter, "timed", "Profiling")
     watch(Monitor(scheduler, Settings(), print), "stepped", "Metrics and zones")
 
     parts, whole, steps, outputs = Counter[str](), 0.0, 0, list[Any]()

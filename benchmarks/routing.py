@@ -117,7 +117,7 @@ def main(
 
 def _forecast(arm: Arm, context: int) -> tuple[float, float]:
     """Before a request runs: its predicted milliseconds a token, and for its drafters' catch-up."""
-    planner, chain = arm.scheduler.planner, tuple(arm.speculation["chain"])
+    planner, chain = arm.scheduler.assigner.planner, tuple(arm.speculation["chain"])
     plan = planner.predict(
         chain, arm.speculation["lengths"], Costs(planner.profile, 0, Load(1, context))
     )

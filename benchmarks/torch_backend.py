@@ -17,9 +17,9 @@ import typer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.workload import ratio
+from specrouter.engine.assembly import assemble
 from specrouter.engine.checks import build_request
 from specrouter.engine.options import Options
-from specrouter.engine.scheduler import Scheduler
 from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
 from specrouter.profiling.calibration import measure_latencies, subject_of
@@ -70,7 +70,7 @@ def race(arms: dict[str, Callable[[], object]], repeats: int) -> dict[str, list[
 def against_generate(pool: Pool, tokens: int, repeats: int) -> None:
     executor: Any = pool.models[pool.target].executor
     profile, options = Profile(measure_latencies(pool)), Options(prefix_cache=False)
-    scheduler = Scheduler(pool, KvCache(pool.kv_owners, pool.pages), profile, options)
+    scheduler = assemble(pool, KvCache(pool.kv_owners, pool.pages), profile, options)
     prompts = [list(range(100 + i, 132 + i)) for i in range(8)]
     settings: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
+from specrouter.engine.assembly import assemble
 from specrouter.engine.checks import Prompt, build_request, parse_speculation
 from specrouter.engine.loop import Engine
 from specrouter.engine.options import Options
 from specrouter.engine.reports import chain_report, profile_report
 from specrouter.engine.request import Output, Request
-from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
@@ -57,7 +57,7 @@ class SpecRouter:
             self.pool, self.options.stored("profiles", self.pool.spec.name), self.options.profile
         )
         cache = KvCache(self.pool.kv_owners, self.pool.pages)
-        self.engine = Engine(Scheduler(self.pool, cache, profile, self.options))
+        self.engine = Engine(assemble(self.pool, cache, profile, self.options))
         self._closer = weakref.finalize(self, self.engine.close)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Output:

@@ -7,9 +7,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from specrouter.engine.assembly import assemble
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output
-from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import KvCache
 from specrouter.models.executor import PAGE_SIZE, Span
@@ -193,7 +193,7 @@ class Bench:
         times = {name: latency(2 + 2 * i, 0.2) for i, name in enumerate(pool.models)}
         self.profile = Profile(times | {pool.target: latency(100, 8)})
         self.profile.observe_pass = self._count
-        self.scheduler = Scheduler(pool, self.cache, self.profile, Options(**options))
+        self.scheduler = assemble(pool, self.cache, self.profile, Options(**options))
         self.passes = []  # (model, rows)
         self.heard = {}
 

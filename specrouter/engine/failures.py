@@ -23,6 +23,7 @@ class Failures:
         self._cache = cache
         self._strikes = Counter[str]()
         self._failed: set[str] = set()  # In this round.
+        self._rounds = 0
 
     def is_banned(self, drafter: str) -> bool:
         return self._strikes[drafter] >= _STRIKES
@@ -31,10 +32,11 @@ class Failures:
         for model in chain:
             del self._strikes[model]
 
-    def end_round(self, number: int) -> None:
+    def end_round(self) -> None:
+        self._rounds += 1
         self._strikes.update(self._failed)
         self._failed.clear()
-        if number % _PARDON_EVERY == 0:
+        if self._rounds % _PARDON_EVERY == 0:
             self._strikes.clear()
 
     def recover(self, generation: Generation, call: Call | None, error: Exception) -> None:

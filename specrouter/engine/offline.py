@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from specrouter.engine.assembly import assemble
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output, Request
-from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
@@ -28,7 +28,7 @@ def answer_all(
         if output.finish_reason:
             tick()
 
-    scheduler = Scheduler(pool, cache, profile, options)
+    scheduler = assemble(pool, cache, profile, options)
     for request in requests:
         scheduler.add(request, listen)
     generations = list(scheduler.queue)

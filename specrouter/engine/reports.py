@@ -16,7 +16,7 @@ def chain_report(scheduler: Scheduler) -> dict[str, Any]:
     if scheduler.policy.is_off:
         pin = Speculation((profile.target,))
     band, load = activity.band, activity.load
-    ranked = scheduler.planner.rank(band, load)
+    ranked = scheduler.assigner.planner.rank(band, load)
     alone = next(plan for plan in ranked if len(plan.chain) == 1)
 
     def describe(plan: Plan) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def chain_report(scheduler: Scheduler) -> dict[str, Any]:
         }
 
     chain = pin.chain or activity.planned_chain() or ranked[0].chain
-    active = scheduler.planner.predict(chain, pin.lengths, Costs(profile, band, load))
+    active = scheduler.assigner.planner.predict(chain, pin.lengths, Costs(profile, band, load))
     if pin.chain:
         reason = "turned off by the operator" if pin.is_off else "pinned by the operator"
     elif chain == ranked[0].chain:

@@ -36,7 +36,7 @@ class Monitor:
         self._scheduler = scheduler
         self._save = save
         self._metrics = metrics.Metrics()
-        self._slo = Slo(scheduler.planner)
+        self._slo = Slo(scheduler.assigner.planner)
         self._auditor = Auditor(scheduler)
         self._open: dict[Generation, tuple[rollout.Trace, Chain]] = {}
         self._arms = {arm: deque[rollout.Trace](maxlen=rollout.KEPT) for arm in (True, False)}

@@ -35,7 +35,7 @@ def create_app(
     The operator's settings are kept in `state_file`, if there is one.
     """
     engines = OneEngine(router, starting_settings(state_file), partial(save_changes, state_file))
-    return assemble(engines, client_routes(router, names, request_timeout), access or Access())
+    return app_over(engines, client_routes(router, names, request_timeout), access or Access())
 
 
 def client_routes(router: SpecRouter, names: Sequence[str], request_timeout: float) -> APIRouter:
@@ -46,7 +46,7 @@ def client_routes(router: SpecRouter, names: Sequence[str], request_timeout: flo
     return routes
 
 
-def assemble(engines: Engines, clients: APIRouter, access: Access) -> FastAPI:
+def app_over(engines: Engines, clients: APIRouter, access: Access) -> FastAPI:
     app = FastAPI(title="SpecRouter", version=version("specrouter"), redoc_url=None)
     responses = Counter(PREFIX + "http_responses", "By status.", ["status"], registry=None)
     for status in (200, 429, 500):  # So that the first of each shows as an increase.

@@ -29,13 +29,13 @@ class Watched(tiny.Bench):
         pool.hard = False
         self.saved = []
         self.monitor = Monitor(self.scheduler, Settings(**settings), self.saved.append)
-        timed = self.scheduler._meter.timed
+        timed = self.scheduler.meter.timed
 
         def by_profile(calls, _):
             rows = sum(len(span.tokens) for _, spans in calls for span in spans)
             timed(calls, float(self.profile.pass_ms(calls[0][0].model, rows)))
 
-        self.scheduler._meter.timed = by_profile
+        self.scheduler.meter.timed = by_profile
         self.seed = 0
 
     def traffic(self, answers, at_once=1, **settings):

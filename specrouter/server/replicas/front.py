@@ -18,7 +18,7 @@ from specrouter.errors import EngineError, RequestError
 from specrouter.monitoring.settings import save_changes, starting_settings
 from specrouter.server import openapi
 from specrouter.server.access import Access
-from specrouter.server.app import assemble
+from specrouter.server.app import app_over
 from specrouter.server.errors import error_body, error_response
 from specrouter.server.replicas.balance import prefix_of, ranked
 
@@ -178,7 +178,7 @@ def create_front(
         for task in tasks:
             task.cancel()
 
-    app = assemble(fleet, APIRouter(lifespan=watching), access)
+    app = app_over(fleet, APIRouter(lifespan=watching), access)
     for path, operations in theirs["paths"].items():
         app.router.routes.append(
             Route(path.replace("{name}", "{name:path}"), fleet, methods=list(operations))

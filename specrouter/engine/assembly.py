@@ -1,0 +1,28 @@
+"""Builds a scheduler's parts, and connects them."""
+
+from specrouter.engine.assigner import Assigner
+from specrouter.engine.failures import Failures
+from specrouter.engine.options import Options
+from specrouter.engine.queue import Queue
+from specrouter.engine.scheduler import Scheduler
+from specrouter.kv.transcript import KvCache
+from specrouter.models.pool import Pool
+from specrouter.profiling.meter import Meter
+from specrouter.profiling.probe import Prober
+from specrouter.routing.planner import Planner
+from specrouter.routing.profile import Profile
+from specrouter.speculation.drafters.roster import STANDING
+
+
+def assemble(pool: Pool, cache: KvCache, profile: Profile, options: Options) -> Scheduler:
+    # The classical rule is exact only if a length does not depend on the tokens drawn.
+    blind = pool.spec.rule == "classical" and options.length_policy == "confidence"
+    policy = "fixed" if blind else options.length_policy
+    planner = Planner(profile, policy, options.batch_cap, options.branches, STANDING)
+    meter, failures = Meter(profile), Failures(pool, cache)
+    prober = Prober(pool, cache, profile, meter.timed)
+    assigner = Assigner(pool, planner, failures.is_banned, prober.abandon)
+    queue = Queue(pool.target, cache, options.max_running)
+    return Scheduler(
+        pool, cache, profile, options, queue, assigner, meter, prober, failures, chores=[prober]
+    )

@@ -1,0 +1,147 @@
+"""Turns a round's grants and plans into the work that each request does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+from specrouter.engine.budget import Budget
+from specrouter.engine.generation import Generation
+from specrouter.engine.policy import Policy
+from specrouter.engine.queue import Queue
+from specrouter.engine.request import Speculation
+from specrouter.kv.transcript import Transcript
+from specrouter.models.pool import Pool
+from specrouter.routing.cost import CATCH_UP_REACH, MAX_LENGTH, Load
+from specrouter.routing.latency import ROWS
+from specrouter.routing.planner import Plan, Planner, Situation
+from specrouter.speculation import driver
+from specrouter.speculation.driver import Call, Work
+from specrouter.speculation.step import Step
+
+_USUAL_LAG = 2 * MAX_LENGTH  # A lag up to this rides along with a drafter's call, unbudgeted.
+_MEASURE_EVERY = 8  # Rounds between measurements of divergence, which takes two softmaxes a row.
+
+
+@dataclass
+class Assignment:
+    """What one request does in a round."""
+
+    generation: Generation
+    before: Work[None]  # The prompt's rows, or the drafters' catch-up.
+    step: Step | None
+
+    def run(self) -> Work[None]:
+        yield from self.before
+        if self.step:
+            yield from self.step.run()
+
+
+class Assigner:
+    def __init__(
+        self,
+        pool: Pool,
+        planner: Planner,
+        is_banned: Callable[[str], bool],
+        make_room: Callable[[], None],
+    ) -> None:
+        """`make_room` frees the pages that anything but a request holds."""
+        self.planner = planner
+        self._pool = pool
+        self._is_banned = is_banned
+        self._make_room = make_room
+        self._rounds = 0
+
+    def assign(self, queue: Queue, policy: Policy) -> tuple[list[Assignment], Load]:
+        """Prompts take the round's budget first, and then drafters that are far behind."""
+        self._rounds += 1
+        budget = Budget(self.planner.profile, list(queue))
+        rows = {g: n for g, n in queue.grant(budget, self._make_room).items() if n}
+        decoding = [g for g in rows if g.produced and g.transcript.lag(self._pool.target) == 1]
+        context = fmean(len(g.transcript.tokens) for g in decoding) if decoding else 0
+        load = Load(max(1, len(decoding)), context, sum(rows.values()) - len(decoding))
+        situations = [self._situation(generation, policy) for generation in decoding]
+        plans = dict(zip(decoding, self.planner.plan(situations, load), strict=True))
+        assignments = [
+            self._decode(g, plans[g], budget) if g in plans else self._prefill(g, count)
+            for g, count in rows.items()
+        ]
+        return assignments, load
+
+    def _prefill(self, generation: Generation, rows: int) -> Assignment:
+        """The first token comes from the target alone, so it never waits for a drafter."""
+        target, transcript = self._pool.target, generation.transcript
+        generation.prefilled += rows
+        if rows == transcript.lag(target):
+            return Assignment(
+                generation, driver.passes([]), self._step(generation, Plan((target,)))
+            )
+        end = transcript.computed[target] + rows
+        if generation.unscored:
+            return Assignment(generation, generation.score(target, end), None)
+        return Assignment(generation, driver.passes([Call(transcript, target, end)]), None)
+
+    def _decode(self, generation: Generation, plan: Plan, budget: Budget) -> Assignment:
+        """While a drafter is too far behind to catch up in this round, the target goes on alone."""
+        transcript, calls = generation.transcript, []
+        plan = self._fitted(plan, transcript)
+        if plan.lengths and plan.lengths[-1]:
+            for model in plan.chain[:-1]:
+                if model in self._pool.models and transcript.lag(model) > _USUAL_LAG:
+                    if rows := min(budget.catch_up(model, transcript), transcript.lag(model) - 1):
+                        calls += self._chunks(transcript, model, rows)
+                    if transcript.lag(model) - rows > _USUAL_LAG:
+                        plan = Plan(plan.chain[-1:])
+                        break
+        return Assignment(generation, driver.passes(calls), self._step(generation, plan))
+
+    @staticmethod
+    def _chunks(transcript: Transcript, model: str, rows: int) -> list[Call]:
+        start = transcript.computed[model]
+        ends = [*range(start + ROWS[-1], start + rows, ROWS[-1]), start + rows]
+        return [Call(transcript, model, end, reach=CATCH_UP_REACH) for end in ends]
+
+    def _situation(self, generation: Generation, policy: Policy) -> Situation:
+        transcript = generation.transcript
+        needed = len(transcript.tokens) + min(MAX_LENGTH, generation.remaining - 1)
+        lags = {
+            name: lag
+            for name, drafter in generation.drafters.items()
+            if (lag := drafter.lag(needed)) is not None
+            and not (name in generation.failed_drafters or self._is_banned(name))
+        }
+        unusable = self._pool.models.keys() - {*lags, self._pool.target}
+        wish = policy.decide(generation.request, self._pool.target, unusable)
+        if (constraint := generation.chooser.sampler.constraint) and not constraint.takes_drafts:
+            wish = Speculation((self._pool.target,))
+        offers = {}
+        if wish.chain is None or wish.chain[0] not in self._pool.models:
+            offers = {name: each.offer(MAX_LENGTH) for name, each in generation.drafters.items()}
+        return Situation(
+            band=generation.band,
+            history=generation.history,
+            produced=generation.produced,
+            remaining=generation.remaining,
+            lags=lags,
+            offers={name: [p.confidence for p in offer] for name, offer in offers.items() if offer},
+            chain=wish.chain,
+            lengths=wish.lengths,
+        )
+
+    def _step(self, g: Generation, plan: Plan) -> Step:
+        measure = self.planner.policy == "dsde" or self._rounds % _MEASURE_EVERY == 2
+        return Step(
+            g.transcript, g.chooser, g.drafters, plan.chain, plan.lengths, plan.pace, measure
+        )
+
+    def _fitted(self, plan: Plan, transcript: Transcript) -> Plan:
+        """Speculation takes only pages that no request needs, and shrinks to fit them."""
+        models, length = self._pool.models.keys() & plan.chain, len(transcript.tokens)
+        if not (plan.lengths and plan.lengths[-1]):
+            return plan
+        if transcript.room(models) < length + plan.lengths[-1]:
+            self._make_room()
+        if (room := transcript.room(models) - length) < 1:
+            return Plan(plan.chain[-1:])
+        plan = plan.at_most(room)
+        transcript.reserve(models, length + plan.lengths[-1])
+        return plan
