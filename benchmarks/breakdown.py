@@ -9,6 +9,7 @@ import typer
 
 from benchmarks.workload import by_kind
 from specrouter.engine.checks import build_request
+from specrouter.engine.door import Door
 from specrouter.engine.options import Options
 from specrouter.engine.scheduler import Scheduler
 from specrouter.kv.transcript import KvCache
@@ -45,7 +46,7 @@ def main(prompts: Path, each: int = 1, max_tokens: int = 128) -> None:
         watch(model.executor, "forward", name)
     watch(scheduler.assigner, "assign", "Planning and scheduling")
     watch(scheduler.meter, "timed", "Profiling")
-    watch(Monitor(scheduler, Settings(), print), "stepped", "Metrics and zones")
+    watch(Monitor(Door(scheduler), Settings(), print), "stepped", "Metrics and zones")
 
     parts, whole, steps, outputs = Counter[str](), 0.0, 0, list[Any]()
     for sample in by_kind(prompts, each, 0):

@@ -9,9 +9,10 @@ from typing import Any, Self
 
 from specrouter.engine.assembly import assemble
 from specrouter.engine.checks import Prompt, build_request, parse_speculation
+from specrouter.engine.door import Door
 from specrouter.engine.loop import Engine
 from specrouter.engine.options import Options
-from specrouter.engine.reports import chain_report, profile_report
+from specrouter.engine.reports import ChainReport, ProfileReport
 from specrouter.engine.request import Output, Request
 from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import KvCache
@@ -71,17 +72,15 @@ class SpecRouter:
     def pin(self, speculation: object) -> None:
         """Pins a chain, turns speculation "off" or returns to "auto", from the next step on."""
         pin = parse_speculation(speculation, self.pool)
-        self.engine.call(
-            lambda scheduler: setattr(scheduler, "policy", replace(scheduler.policy, pin=pin))
-        ).result()
+        self.engine.call(lambda door: door.steer(replace(door.policy, pin=pin))).result()
 
-    def chain(self) -> dict[str, Any]:
+    def chain(self) -> ChainReport:
         """The active chain and the candidates, as `GET /admin/chain` gives them."""
-        return self.engine.call(chain_report).result()
+        return self.engine.call(Door.chain).result()
 
-    def profile(self) -> dict[str, Any]:
+    def profile(self) -> ProfileReport:
         """Latencies and agreement, as `GET /admin/profile` gives them."""
-        return self.engine.call(profile_report).result()
+        return self.engine.call(Door.profile).result()
 
     def close(self) -> None:
         self._closer()

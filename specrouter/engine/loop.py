@@ -9,6 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from specrouter.engine.door import Door
 from specrouter.engine.generation import Listener
 from specrouter.engine.request import Output, Request
 from specrouter.engine.scheduler import Scheduler
@@ -26,8 +27,9 @@ class Engine:
     def __init__(self, scheduler: Scheduler) -> None:
         self.failure: Future[EngineError] = Future()  # Set if the engine stops by itself.
         self._scheduler = scheduler
+        self._door = Door(scheduler)
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._door = threading.RLock()  # Nothing enters the inbox once `_stopped` is set.
+        self._lock = threading.RLock()  # Nothing enters the inbox once `_stopped` is set.
         self._stopped: EngineError | None = None
         # Those who wait are kept here, so that they can be told even if the engine's thread hangs.
         self._listeners: dict[object, Listener] = {}
@@ -45,13 +47,13 @@ class Engine:
     def expecting(self, count: int, listener: Listener) -> Iterator[None]:
         """Keeps places for requests being prepared. `listener` hears if the engine stops."""
         places = {object(): listener for _ in range(count)}
-        with self._door:
+        with self._lock:
             self._check_room(count)
             self._listeners |= places
         try:
             yield
         finally:
-            with self._door:
+            with self._lock:
                 for place in places:
                     self._listeners.pop(place, None)
 
@@ -62,29 +64,29 @@ class Engine:
             for request in listeners:
                 self._scheduler.add(request, partial(self._deliver, request))
 
-        with self._door:
+        with self._lock:
             self._check_room(len(listeners))
             self._post(add)
             self._listeners.update(listeners.items())
 
     def cancel(self, *requests: Request) -> None:
         """Harmless for those that have finished."""
-        with self._door, suppress(EngineError):
+        with self._lock, suppress(EngineError):
             if live := {request for request in requests if self._listeners.pop(request, None)}:
                 self._post(lambda: self._scheduler.cancel(live))
 
-    def call(self, function: Callable[[Scheduler], T]) -> Future[T]:
+    def call(self, function: Callable[[Door], T]) -> Future[T]:
         """Runs a function on the engine's thread, between two rounds."""
         future: Future[T] = Future()
 
         def run() -> None:
             with suppress(InvalidStateError):
                 try:
-                    future.set_result(function(self._scheduler))
+                    future.set_result(function(self._door))
                 except Exception as error:
                     future.set_exception(error)
 
-        with self._door:
+        with self._lock:
             self._post(run)
             self._futures.add(future)
         future.add_done_callback(self._futures.discard)
@@ -92,7 +94,7 @@ class Engine:
 
     def stop(self, reason: EngineError) -> None:
         """Fails everything that is waiting, without waiting for the pass under way."""
-        with self._door:
+        with self._lock:
             self._stopped = reason = self._stopped or reason
             self._inbox.put(lambda: None)
             listeners, self._listeners = self._listeners, {}
@@ -126,7 +128,7 @@ class Engine:
 
     def _deliver(self, request: Request, output: Output | SpecRouterError) -> None:
         ends = isinstance(output, SpecRouterError) or output.finish_reason
-        with self._door:
+        with self._lock:
             if listener := (self._listeners.pop if ends else self._listeners.get)(request, None):
                 listener(output)
 

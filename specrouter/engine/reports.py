@@ -1,7 +1,7 @@
 """The engine's plan and profile, as the admin routes show them."""
 
 from itertools import pairwise
-from typing import Any
+from typing import TypedDict
 
 from specrouter.engine.request import Speculation
 from specrouter.engine.scheduler import Scheduler
@@ -10,7 +10,59 @@ from specrouter.routing.latency import ROWS
 from specrouter.routing.planner import Plan
 
 
-def chain_report(scheduler: Scheduler) -> dict[str, Any]:
+class PlanReport(TypedDict):
+    chain: list[str]
+    lengths: list[int]
+    predicted_ms_per_token: float
+    predicted_speedup: float
+    acceptance: list[float]  # Of each level by the next.
+
+
+class ActiveReport(PlanReport):
+    observed_ms_per_token: float | None
+    reason: str
+
+
+class Conditions(TypedDict):
+    temperature: float
+    requests: int
+    context: int
+
+
+class ChainReport(TypedDict):
+    active: ActiveReport
+    candidates: list[PlanReport]
+    speculation: str
+    conditions: Conditions
+    promise: str
+
+
+class ModelReport(TypedDict):
+    name: str
+    backend: str
+    device: str
+    quantization: str
+    ms_by_rows: dict[str, float]
+
+
+class PairReport(TypedDict):
+    drafter: str
+    verifier: str
+    temperature: float
+    acceptance: float
+    offers: float
+    total_variation: float | None
+    kl: float | None
+    weight: float
+
+
+class ProfileReport(TypedDict):
+    machine: str
+    models: list[ModelReport]
+    pairs: list[PairReport]
+
+
+def chain_report(scheduler: Scheduler) -> ChainReport:
     """Predictions are for the temperature and the load of the latest step."""
     profile, activity, pin = scheduler.profile, scheduler.activity, scheduler.policy.pin
     if scheduler.policy.is_off:
@@ -19,7 +71,7 @@ def chain_report(scheduler: Scheduler) -> dict[str, Any]:
     ranked = scheduler.assigner.planner.rank(band, load)
     alone = next(plan for plan in ranked if len(plan.chain) == 1)
 
-    def describe(plan: Plan) -> dict[str, Any]:
+    def describe(plan: Plan) -> PlanReport:
         pairs = pairwise(plan.chain)
         return {
             "chain": list(plan.chain),
@@ -54,7 +106,7 @@ def chain_report(scheduler: Scheduler) -> dict[str, Any]:
     }
 
 
-def profile_report(scheduler: Scheduler) -> dict[str, Any]:
+def profile_report(scheduler: Scheduler) -> ProfileReport:
     profile, pool = scheduler.profile, scheduler.pool
     return {
         "machine": pool.machine,

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from specrouter.names import PREDICTION, Chain
 from specrouter.sampling.grammar import Grammar
@@ -53,6 +53,21 @@ class Request:
     background: bool = False  # It runs only while nothing else does, and is not counted as traffic.
 
 
+class ChainSteps(TypedDict):
+    chain: list[str]
+    steps: int
+
+
+class TallyReport(TypedDict):
+    num_spec_steps: int
+    num_draft_tokens: int
+    num_accepted_draft_tokens: int
+    draft_acceptance_rate: float
+    mean_acceptance_length: float
+    acceptance_histogram: list[int]
+    chains: list[ChainSteps]
+
+
 @dataclass
 class Tally:
     """What speculation did, over the steps after the first token."""
@@ -78,7 +93,7 @@ class Tally:
             *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> TallyReport:
         """As `metrics.speculative_decoding`, with vLLM's names."""
         steps, accepted = self.accepted.total(), sum(n * c for n, c in self.accepted.items())
         return {

@@ -4,29 +4,41 @@ import logging
 import random
 from collections import deque
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict
 
+from specrouter.engine.door import Door
 from specrouter.engine.generation import Generation
 from specrouter.engine.request import Output, Request, Speculation
-from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import SpecRouterError
 
 log = logging.getLogger(__name__)
 
-_WAITING = 16
+_WAITING = 16  # Answers kept for a pause. A busy server has none, and must not hoard them.
+
+
+class Difference(TypedDict):
+    request: str
+    position: int
+
+
+class AuditReport(TypedDict):
+    promise: str
+    checked: int
+    differed: int
+    differences: list[Difference]  # The latest.
 
 
 class Auditor:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, door: Door) -> None:
         self.checked = 0
         self.differed = 0
-        self._scheduler = scheduler
-        self._differences: deque[dict[str, Any]] = deque(maxlen=20)
+        self._door = door
+        self._differences: deque[Difference] = deque(maxlen=20)
         self._waiting: deque[tuple[Request, list[int]]] = deque()
 
     def consider(self, generation: Generation, answer: int, share: float) -> None:
         """`answer` is how many tokens were sent."""
-        request, pool = generation.request, self._scheduler.pool
+        request, pool = generation.request, self._door.pool
         repeatable = request.sampling.greedy or pool.promise != "in distribution"
         if repeatable and len(self._waiting) < _WAITING and random.random() < share:
             tokens = generation.transcript.tokens[len(request.prompt) :][:answer]
@@ -49,11 +61,11 @@ class Auditor:
                 self._waiting.popleft()
                 self._judge(request, expected, tokens)
 
-        self._scheduler.add(request, listen)
+        self._door.add(request, listen)
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> AuditReport:
         return {
-            "promise": self._scheduler.pool.promise,
+            "promise": self._door.pool.promise,
             "checked": self.checked,
             "differed": self.differed,
             "differences": list(self._differences),

@@ -6,33 +6,17 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from specrouter.engine.door import Door
 from specrouter.engine.events import Stepped
 from specrouter.engine.generation import Generation
-from specrouter.engine.scheduler import Scheduler
-from specrouter.monitoring.slo import ZONES
+from specrouter.monitoring.slo import ZONES, SloReport
 from specrouter.monitoring.steps import Reading
 from specrouter.names import Chain
 
 PREFIX = "specrouter:"
 _SECONDS = (
-    0.002,
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.08,
-    0.15,
-    0.3,
-    0.6,
-    1,
-    2.5,
-    5,
-    10,
-    20,
-    40,
-    80,
-    160,
-    640,
+    *(0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6),  # Tokens, from a GPU's to a CPU's.
+    *(1, 2.5, 5, 10, 20, 40, 80, 160, 640),  # Prompts, and whole answers.
 )
 
 
@@ -113,8 +97,8 @@ class Metrics:
             self._whole.observe(seconds)
 
 
-def gauges(scheduler: Scheduler, chain: Any, slo: Any, differed: int) -> list[Metric]:
-    """The engine's state just now, from its chain report and its SLO report."""
+def gauges(door: Door, slo: SloReport, differed: int) -> list[Metric]:
+    """The engine's state just now."""
 
     def gauge(name: str, text: str, values: Any, *labels: str) -> Metric:
         family = GaugeMetricFamily(PREFIX + name, text, labels=labels)
@@ -123,14 +107,13 @@ def gauges(scheduler: Scheduler, chain: Any, slo: Any, differed: int) -> list[Me
                 family.add_metric(key, value)
         return family
 
-    active, pools = chain["active"], scheduler.cache.pools.values()
-    observed, queue = active["observed_ms_per_token"], scheduler.queue
+    active, occupancy = door.chain()["active"], door.occupancy()
+    observed = active["observed_ms_per_token"]
     error = observed and active["predicted_ms_per_token"] / observed - 1
-    used = max(1 - pool.available / pool.size for pool in pools)
     return [
-        gauge("num_requests_running", "Requests in the batch.", len(queue.running)),
-        gauge("num_requests_waiting", "Requests in the queue.", len(queue) - len(queue.running)),
-        gauge("kv_cache_usage_perc", "The fullest KV pool's use, from 0 to 1.", used),
+        gauge("num_requests_running", "Requests in the batch.", occupancy.running),
+        gauge("num_requests_waiting", "Requests in the queue.", occupancy.waiting),
+        gauge("kv_cache_usage_perc", "The fullest KV pool's use, from 0 to 1.", occupancy.kv_usage),
         gauge(
             "active_chain",
             "1 for the chain that is running.",
@@ -147,9 +130,9 @@ def gauges(scheduler: Scheduler, chain: Any, slo: Any, differed: int) -> list[Me
             "zone",
         ),
         gauge("drifting_pairs", "Pairs whose acceptance has fallen.", len(slo["drift"])),
-        gauge("rollout_share", "The share of requests that speculate.", scheduler.policy.share),
+        gauge("rollout_share", "The share of requests that speculate.", door.policy.share),
         CounterMetricFamily(
-            PREFIX + "num_preemptions", "Requests that gave up their pages.", queue.preemptions
+            PREFIX + "num_preemptions", "Requests that gave up their pages.", occupancy.preemptions
         ),
         CounterMetricFamily(
             PREFIX + "audit_differences", "Audited answers that differed.", differed

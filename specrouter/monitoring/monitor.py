@@ -4,21 +4,21 @@ import logging
 import time
 from collections import deque
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 from prometheus_client import Metric
 
 from specrouter.engine.checks import parse_speculation
+from specrouter.engine.door import Door
 from specrouter.engine.events import Stepped
 from specrouter.engine.generation import Generation
 from specrouter.engine.policy import Policy
-from specrouter.engine.reports import chain_report
-from specrouter.engine.scheduler import Scheduler
+from specrouter.engine.reports import ChainReport, ProfileReport
 from specrouter.errors import RequestError
 from specrouter.monitoring import metrics, rollout
-from specrouter.monitoring.audit import Auditor
+from specrouter.monitoring.audit import Auditor, AuditReport
 from specrouter.monitoring.settings import Save, Settings
-from specrouter.monitoring.slo import Slo
+from specrouter.monitoring.slo import Slo, SloReport
 from specrouter.monitoring.steps import reading_of
 from specrouter.names import Chain
 
@@ -26,18 +26,26 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("specrouter.requests")
 step_log = logging.getLogger("specrouter.steps")
 
-_GUARD_EVERY = 100  # Steps.
+_GUARD_EVERY = 100  # Steps. A zone needs as many new ones, and its report reads a thousand.
+
+
+class RolloutReport(TypedDict):
+    share: float
+    audit: float
+    guard: bool
+    guard_tripped: bool
+    audits: AuditReport
 
 
 class Monitor:
-    def __init__(self, scheduler: Scheduler, settings: Settings, save: Save) -> None:
+    def __init__(self, door: Door, settings: Settings, save: Save) -> None:
         self.settings = Settings()
         self.tripped = False  # Whether it was the guard that set the share to 0.
-        self._scheduler = scheduler
+        self._door = door
         self._save = save
         self._metrics = metrics.Metrics()
-        self._slo = Slo(scheduler.assigner.planner)
-        self._auditor = Auditor(scheduler)
+        self._slo = Slo(door.planner)
+        self._auditor = Auditor(door)
         self._open: dict[Generation, tuple[rollout.Trace, Chain]] = {}
         self._arms = {arm: deque[rollout.Trace](maxlen=rollout.KEPT) for arm in (True, False)}
         self._steps = 0
@@ -46,8 +54,7 @@ class Monitor:
         except RequestError as error:
             log.warning("Dropping the saved pin, which does not fit this pool: %s", error)
             self.adopt(replace(settings, speculation="auto"))
-        scheduler.observers.append(self)
-        scheduler.chores.append(self._auditor)
+        door.watch(self, self._auditor)
 
     def change(self, **changes: Any) -> str | None:
         """Applies all of the changes or none, and returns any reason why they were not saved."""
@@ -55,16 +62,14 @@ class Monitor:
         return self._save({name: getattr(self.settings, name) for name in changes})
 
     def adopt(self, settings: Settings) -> None:
-        policy = Policy(
-            parse_speculation(settings.speculation, self._scheduler.pool), settings.share
-        )
-        if policy != self._scheduler.policy:
+        policy = Policy(parse_speculation(settings.speculation, self._door.pool), settings.share)
+        if policy != self._door.policy:
             self._slo.forget()
             if not policy.is_off and policy.share < 1:  # A new comparison starts.
                 for arm in self._arms.values():
                     arm.clear()
         self.tripped &= not settings.share
-        self._scheduler.policy = policy
+        self._door.steer(policy)
         self.settings = replace(settings, speculation=policy.pin.spelt())
 
     def stepped(self, event: Stepped) -> None:
@@ -77,7 +82,10 @@ class Monitor:
             self._metrics.first_token(generation, now - generation.arrived)
         if event.first or generation not in self._open:
             return
-        (trace, chain), reading = self._open[generation], reading_of(event, self._scheduler.profile)
+        (trace, chain), reading = (
+            self._open[generation],
+            reading_of(event, self._door.planner.profile),
+        )
         self._open[generation] = trace, step.chain
         self._metrics.step(event, reading, trace.extend(event, now), chain)
         asked = generation.request.speculation
@@ -116,25 +124,30 @@ class Monitor:
             if trace.speculates:
                 self._auditor.consider(generation, tokens, self.settings.audit)
 
-    def slo(self) -> dict[str, Any]:
-        scheduler = self._scheduler
-        return self._slo.report(self.settings, scheduler.policy.is_off, scheduler.activity.band)
+    def chain(self) -> ChainReport:
+        return self._door.chain()
 
-    def rollout(self) -> tuple[dict[str, Any], list[rollout.Trace]]:
-        """The settings and the audit, and the traces to compare off the engine's thread."""
-        settings = {
-            "share": self.settings.share,
-            "audit": self.settings.audit,
-            "guard": self.settings.guard,
-        }
-        state = settings | {"guard_tripped": self.tripped, "audits": self._auditor.report()}
+    def profile(self) -> ProfileReport:
+        return self._door.profile()
+
+    def slo(self) -> SloReport:
+        return self._slo.report(self.settings, self._door.policy.is_off, self._door.band)
+
+    def rollout(self) -> tuple[RolloutReport, list[rollout.Trace]]:
+        """With the traces, to be compared off the engine's thread."""
+        state = RolloutReport(
+            share=self.settings.share,
+            audit=self.settings.audit,
+            guard=self.settings.guard,
+            guard_tripped=self.tripped,
+            audits=self._auditor.report(),
+        )
         # Load changes, so the arms must cover the same stretch of time.
         since = max(arm[0].last if len(arm) == rollout.KEPT else 0 for arm in self._arms.values())
         return state, [trace for arm in self._arms.values() for trace in arm if trace.last >= since]
 
     def metrics(self) -> list[Metric]:
-        chain, differed = chain_report(self._scheduler), self._auditor.differed
-        state = metrics.gauges(self._scheduler, chain, self.slo(), differed)
+        state = metrics.gauges(self._door, self.slo(), self._auditor.differed)
         return [*self._metrics.registry.collect(), *state]
 
     def _guard(self) -> None:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import groupby
 from statistics import fmean
-from typing import Any
+from typing import TypedDict
 
 from specrouter.monitoring.settings import Settings
 from specrouter.monitoring.steps import Reading
@@ -20,6 +20,32 @@ _BUSY = 1.5  # Requests in the mean batch.
 _PAYS = 1.2  # A smaller speed-up is within the noise of the window.
 _SETTLED, _FEWEST_OUTCOMES = 300, 100  # Outcomes behind a reference, and behind a drift from it.
 _POINT_S, _POINTS = 10, 180  # The live page's half hour of history.
+
+
+class Drift(TypedDict):
+    drafter: str
+    verifier: str
+    temperature: float
+    reference: float
+    acceptance: float
+
+
+class Moment(TypedDict):
+    time: float
+    tokens_per_second: float
+    acceptance: float | None
+
+
+class SloReport(TypedDict):
+    zone: str
+    reason: str
+    acceptance: float | None
+    speedup: float | None
+    steps: int
+    acceptance_by_context: dict[str, float | None]
+    drift: list[Drift]
+    thresholds: dict[str, float]
+    history: list[Moment]
 
 
 class Slo:
@@ -44,7 +70,7 @@ class Slo:
         """What was seen under other settings says nothing of the new ones."""
         self._readings.clear()
 
-    def report(self, settings: Settings, is_off: bool, band: float) -> dict[str, Any]:
+    def report(self, settings: Settings, is_off: bool, band: float) -> SloReport:
         recent = [r for r in self._readings if r.at > time.monotonic() - _MEMORY_S]
         allowed = [reading for reading in recent if reading.may_speculate]
         acceptance, ms = _acceptance(allowed), sum(reading.ms for reading in allowed)
@@ -86,7 +112,7 @@ class Slo:
             ],
         }
 
-    def drift(self, settings: Settings) -> list[dict[str, Any]]:
+    def drift(self, settings: Settings) -> list[Drift]:
         """Pairs whose long average has fallen from the profile's or, lacking one, from their own
         first. Lookups are left out: theirs belongs to the text."""
         found = []
@@ -96,8 +122,15 @@ class Slo:
                 self._references.setdefault(key, now.value)
             fall = self._references.get(key, 0) - now.value
             if fall > settings.drift and now.weight >= _FEWEST_OUTCOMES:
-                names = dict(zip(("drafter", "verifier", "temperature"), key, strict=True))
-                found.append(names | {"reference": self._references[key], "acceptance": now.value})
+                found.append(
+                    Drift(
+                        drafter=key[0],
+                        verifier=key[1],
+                        temperature=key[2],
+                        reference=self._references[key],
+                        acceptance=now.value,
+                    )
+                )
         return found
 
     def _yields_to_load(self, readings: list[Reading], band: float) -> bool:

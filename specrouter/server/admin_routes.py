@@ -1,6 +1,7 @@
 """The operator's routes, over one engine or over several replicas."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
@@ -9,9 +10,10 @@ from prometheus_client import Counter
 
 from specrouter.errors import RequestError
 from specrouter.monitoring import metrics
+from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.rollout import compare
 from specrouter.monitoring.slo import ZONES
-from specrouter.server.engines import Engines
+from specrouter.server.engines import Engines, T
 from specrouter.server.schemas import PinBody, RolloutBody, ThresholdsBody
 
 Replica = Annotated[int | None, Query(description="With replicas: which one. By default, any.")]
@@ -20,8 +22,8 @@ Replica = Annotated[int | None, Query(description="With replicas: which one. By 
 def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
     routes = APIRouter()
 
-    async def one(report: str, replica: int | None) -> Any:
-        reports = await engines.gather(report)
+    async def one(read: Callable[[Monitor], T], replica: int | None) -> T:
+        reports = await engines.gather(read)
         if replica is not None and replica not in reports:
             raise RequestError(f"the replicas that are up are {sorted(reports)}", "replica")
         return reports[min(reports) if replica is None else replica]
@@ -38,7 +40,7 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
     @routes.get("/admin/chain")
     async def chain(replica: Replica = None) -> dict[str, Any]:
         """The chain that is running, why, and the candidates."""
-        return dict(await one("chain", replica))
+        return dict(await one(Monitor.chain, replica))
 
     @routes.put("/admin/chain")
     async def pin(body: PinBody) -> dict[str, Any]:
@@ -48,12 +50,12 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
     @routes.get("/admin/profile")
     async def profile(replica: Replica = None) -> dict[str, Any]:
         """Each model's latency, and each pair's acceptance and divergence."""
-        return dict(await one("profile", replica))
+        return dict(await one(Monitor.profile, replica))
 
     @routes.get("/admin/slo")
     async def slo() -> dict[str, Any]:
         """The zone, acceptance by context length, and drift. With replicas, the worst one's."""
-        reports = await engines.gather("slo")
+        reports = await engines.gather(Monitor.slo)
         worst = max(reports.values(), key=lambda r: (ZONES.index(r["zone"]), len(r["drift"])))
         return {**worst, "replicas": {str(i): report["zone"] for i, report in reports.items()}}
 
@@ -64,10 +66,12 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
     @routes.get("/admin/rollout")
     async def rollout() -> dict[str, Any]:
         """The share of requests that speculate, and the comparison of both arms."""
-        states, traces = zip(*(await engines.gather("rollout")).values(), strict=True)
-        audits = dict(states[0]["audits"])
-        for key in ("checked", "differed", "differences"):
-            audits[key] = sum((state["audits"][key] for state in states[1:]), audits[key])
+        states, traces = zip(*(await engines.gather(Monitor.rollout)).values(), strict=True)
+        audits = states[0]["audits"]
+        for other in (state["audits"] for state in states[1:]):
+            audits["checked"] += other["checked"]
+            audits["differed"] += other["differed"]
+            audits["differences"] += other["differences"]
         tripped = any(state["guard_tripped"] for state in states)
         arms = await asyncio.to_thread(compare, [trace for own in traces for trace in own])
         return {**states[0], "guard_tripped": tripped, "audits": audits, **arms}
@@ -78,7 +82,7 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
-        families = metrics.merge(await engines.gather("metrics"), engines.count)
+        families = metrics.merge(await engines.gather(Monitor.metrics), engines.count)
         return Response(
             metrics.render([*families, *responses.collect()]),
             media_type="text/plain; version=0.0.4",

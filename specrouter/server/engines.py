@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from specrouter.engine.reports import chain_report, profile_report
-from specrouter.engine.scheduler import Scheduler
 from specrouter.library import SpecRouter
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.settings import Save, Settings
+
+T = TypeVar("T")
 
 
 class Engines(Protocol):
@@ -17,8 +17,8 @@ class Engines(Protocol):
     @property
     def can_serve(self) -> bool: ...
 
-    async def gather(self, report: str) -> dict[int, Any]:
-        """The "chain", "profile", "slo", "rollout" or "metrics" of each that is up."""
+    async def gather(self, read: Callable[[Monitor], T]) -> dict[int, T]:
+        """A report from each that is up. `read` runs on that engine's thread."""
 
     async def change(self, changes: dict[str, Any]) -> str | None:
         """Changes fields of the settings everywhere, or raises and changes nothing.
@@ -32,20 +32,17 @@ class OneEngine:
 
     def __init__(self, router: SpecRouter, settings: Settings, save: Save) -> None:
         self._engine = router.engine
-        self.monitor = self._engine.call(lambda s: Monitor(s, settings, save)).result()
+        self.monitor = self._engine.call(lambda door: Monitor(door, settings, save)).result()
 
     @property
     def can_serve(self) -> bool:
         return self._engine.is_running
 
-    async def gather(self, report: str) -> dict[int, Any]:
-        of_engine = {"chain": chain_report, "profile": profile_report}.get(report)
-        return {0: await self.call(of_engine or (lambda _: getattr(self.monitor, report)()))}
+    async def gather(self, read: Callable[[Monitor], T]) -> dict[int, T]:
+        return {0: await self.call(read)}
 
     async def change(self, changes: dict[str, Any]) -> str | None:
-        return await asyncio.wrap_future(
-            self._engine.call(lambda _: self.monitor.change(**changes))
-        )
+        return await self.call(lambda monitor: monitor.change(**changes))
 
-    async def call(self, function: Callable[[Scheduler], Any]) -> Any:
-        return await asyncio.wrap_future(self._engine.call(function))
+    async def call(self, function: Callable[[Monitor], T]) -> T:
+        return await asyncio.wrap_future(self._engine.call(lambda _: function(self.monitor)))

@@ -35,7 +35,7 @@ def test_closing_a_stream_cancels_its_request(router):
     stream = router.stream("abc", **LONG)
     next(stream)
     stream.close()
-    assert not router.engine.call(lambda scheduler: bool(scheduler.queue)).result()
+    assert not router.engine.call(lambda door: sum(door.occupancy()[:2])).result()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 from specrouter import RequestError
 from specrouter.engine.checks import build_request
+from specrouter.engine.door import Door
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.rollout import Trace, compare
 from specrouter.monitoring.settings import Settings
@@ -28,7 +29,7 @@ class Watched(tiny.Bench):
         super().__init__(pool)
         pool.hard = False
         self.saved = []
-        self.monitor = Monitor(self.scheduler, Settings(**settings), self.saved.append)
+        self.monitor = Monitor(Door(self.scheduler), Settings(**settings), self.saved.append)
         timed = self.scheduler.meter.timed
 
         def by_profile(calls, _):

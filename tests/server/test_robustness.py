@@ -88,7 +88,7 @@ def test_a_request_past_its_time_limit_is_ended(serving, router, held):
         whole = http.post("/v1/completions", json=SHORT)
         streamed = events(http.post("/v1/completions", json=LONG).iter_lines())
     assert (whole.status_code, streamed[-1]) == (504, whole.json())
-    assert not router.engine.call(lambda scheduler: bool(scheduler.queue)).result()
+    assert not router.engine.call(lambda door: sum(door.occupancy()[:2])).result()
 
 
 def test_a_reader_that_stalls_holds_up_nobody(http, router):

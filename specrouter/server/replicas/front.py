@@ -15,10 +15,12 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from specrouter.errors import EngineError, RequestError
+from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.settings import save_changes, starting_settings
 from specrouter.server import openapi
 from specrouter.server.access import Access
 from specrouter.server.app import app_over
+from specrouter.server.engines import T
 from specrouter.server.errors import error_body, error_response
 from specrouter.server.replicas.balance import prefix_of, ranked
 
@@ -57,8 +59,8 @@ class Fleet:
     def can_serve(self) -> bool:
         return bool(self._up)
 
-    async def gather(self, report: str) -> dict[int, Any]:
-        return await self._ask_all(lambda handle: handle.report.remote(report))
+    async def gather(self, read: Callable[[Monitor], T]) -> dict[int, T]:
+        return await self._ask_all(lambda handle: handle.report.remote(read))
 
     async def change(self, changes: dict[str, Any]) -> str | None:
         async with self._lock:
@@ -169,7 +171,7 @@ class Fleet:
 def create_front(
     handles: list[Any], access: Access, state_file: Path | None
 ) -> tuple[FastAPI, Fleet]:
-    fleet, theirs = Fleet(handles, state_file), handles[0].report.remote("openapi").result()
+    fleet, theirs = Fleet(handles, state_file), handles[0].openapi.remote().result()
 
     @asynccontextmanager
     async def watching(_: object) -> AsyncIterator[None]:

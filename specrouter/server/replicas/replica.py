@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,11 @@ from specrouter.errors import RequestError
 from specrouter.library import SpecRouter
 from specrouter.models.pool_file import PoolSpec
 from specrouter.monitoring.logs import configure_logs
+from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.settings import Settings
 from specrouter.server import errors
 from specrouter.server.app import client_routes
-from specrouter.server.engines import OneEngine
+from specrouter.server.engines import OneEngine, T
 from specrouter.server.running import favour_the_engine
 
 # Settings with the number of their revision. They come with every call, so that a replica that
@@ -59,7 +60,7 @@ class Replica:
         number, settings = revision
         async with self._adopting:
             if number > self._revision:
-                await self._engine.call(lambda _: self._engine.monitor.adopt(settings))
+                await self._engine.call(lambda monitor: monitor.adopt(settings))
                 self._revision = number
         return number == self._revision and self._engine.monitor.tripped and settings.share > 0
 
@@ -71,8 +72,11 @@ class Replica:
             return str(error), error.param
         return None
 
-    async def report(self, name: str) -> Any:
-        return self._app.openapi() if name == "openapi" else (await self._engine.gather(name))[0]
+    async def report(self, read: Callable[[Monitor], T]) -> T:
+        return await self._engine.call(read)
+
+    async def openapi(self) -> dict[str, Any]:
+        return self._app.openapi()
 
     async def http(
         self, revision: Revision, scope: Scope, body: bytes
