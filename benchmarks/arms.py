@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any
 
 from specrouter.engine.assembly import assemble
-from specrouter.engine.checks import parse_speculation
 from specrouter.engine.options import Options
+from specrouter.engine.policy import parse_speculation
 from specrouter.engine.request import Output, Request, Tally
 from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import SpecRouterError

@@ -8,10 +8,10 @@ from typing import Any
 import typer
 
 from benchmarks.workload import by_kind
-from specrouter.engine.checks import build_request
 from specrouter.engine.door import Door
 from specrouter.engine.options import Options
 from specrouter.engine.scheduler import Scheduler
+from specrouter.intake.checks import build_request
 from specrouter.kv.transcript import KvCache
 from specrouter.library import load_pool
 from specrouter.models.pool_file import choose_pool

@@ -9,8 +9,8 @@ import typer
 
 from benchmarks.arms import Race
 from benchmarks.workload import by_kind, ratio
-from specrouter.engine.checks import Prompt, build_request
 from specrouter.engine.options import Options
+from specrouter.intake.checks import Prompt, build_request
 from specrouter.library import load_pool
 from specrouter.models.checkpoint import Checkpoint
 from specrouter.models.pool_file import choose_pool

@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from specrouter.engine.checks import build_request
 from specrouter.engine.text import TextStream
+from specrouter.intake.checks import build_request
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.speculation.drafters.lookup import Lookup

@@ -8,8 +8,8 @@ import typer
 
 from benchmarks.arms import Arm, Race
 from benchmarks.workload import by_kind, ratio
-from specrouter.engine.checks import build_request
 from specrouter.engine.options import Options
+from specrouter.intake.checks import build_request
 from specrouter.library import load_pool
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool

@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.workload import ratio
 from specrouter.engine.assembly import assemble
-from specrouter.engine.checks import build_request
 from specrouter.engine.options import Options
+from specrouter.intake.checks import build_request
 from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
 from specrouter.profiling.calibration import measure_latencies, subject_of

@@ -8,13 +8,14 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from specrouter.engine.assembly import assemble
-from specrouter.engine.checks import Prompt, build_request, parse_speculation
 from specrouter.engine.door import Door
 from specrouter.engine.loop import Engine
 from specrouter.engine.options import Options
+from specrouter.engine.policy import parse_speculation
 from specrouter.engine.reports import ChainReport, ProfileReport
 from specrouter.engine.request import Output, Request
 from specrouter.errors import SpecRouterError
+from specrouter.intake.checks import Prompt, build_request
 from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import PoolSpec, choose_pool

@@ -12,7 +12,7 @@ import typer
 
 from specrouter import SpecRouter
 from specrouter.cli.app import app
-from specrouter.engine.checks import parse_speculation
+from specrouter.engine.policy import parse_speculation
 from specrouter.models.pool_file import choose_pool, read_pool
 from specrouter.server.app import create_app
 from tests.live import program, serve_app

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from specrouter import RequestError, SpecRouter
-from specrouter.engine.checks import build_request
+from specrouter.intake.checks import build_request
 from tests import tiny
 
 # The target as its own drafter is always accepted, so every step is a block of eight tokens.

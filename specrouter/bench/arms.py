@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import psutil
 
 from specrouter.bench.workload import Task
-from specrouter.engine.checks import parse_speculation
+from specrouter.engine.policy import parse_speculation
 from specrouter.errors import RequestError, SetupError
 from specrouter.library import SpecRouter
 

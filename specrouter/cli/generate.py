@@ -11,7 +11,7 @@ from rich.console import Console
 from specrouter.cli import flags
 from specrouter.cli.flags import option
 from specrouter.cli.terminal import printable
-from specrouter.engine.checks import Prompt
+from specrouter.intake.checks import Prompt
 from specrouter.library import SpecRouter
 from specrouter.speculation.drafters.roster import levels_of
 

@@ -13,12 +13,12 @@ from rich.table import Table
 
 from specrouter.cli import flags
 from specrouter.cli.flags import option
-from specrouter.engine.checks import Prompt, build_request
 from specrouter.engine.offline import answer_all
 from specrouter.engine.options import Options
 from specrouter.engine.request import Request
 from specrouter.errors import RequestError, SetupError
 from specrouter.files import check_writable
+from specrouter.intake.checks import Prompt, build_request
 from specrouter.library import load_pool
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool

@@ -8,11 +8,10 @@ from typing import Any, TypedDict
 
 from prometheus_client import Metric
 
-from specrouter.engine.checks import parse_speculation
 from specrouter.engine.door import Door
 from specrouter.engine.events import Stepped
 from specrouter.engine.generation import Generation
-from specrouter.engine.policy import Policy
+from specrouter.engine.policy import Policy, parse_speculation
 from specrouter.engine.reports import ChainReport, ProfileReport
 from specrouter.errors import RequestError
 from specrouter.monitoring import metrics, rollout

@@ -13,8 +13,8 @@ from specrouter.monitoring import metrics
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.rollout import compare
 from specrouter.monitoring.slo import ZONES
+from specrouter.server.admin_schemas import PinBody, RolloutBody, ThresholdsBody
 from specrouter.server.engines import Engines, T
-from specrouter.server.schemas import PinBody, RolloutBody, ThresholdsBody
 
 Replica = Annotated[int | None, Query(description="With replicas: which one. By default, any.")]
 

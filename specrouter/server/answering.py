@@ -7,17 +7,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, cast
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from specrouter.engine.compiler import compile_grammar, is_light
 from specrouter.engine.request import Output, Request
 from specrouter.errors import SpecRouterError
+from specrouter.intake.compiler import compile_grammar, is_light
 from specrouter.library import SpecRouter
 from specrouter.server.errors import Overtime, describe
-from specrouter.server.replies import Reply
 
 KEEP_ALIVE_S = 5  # Well under the 30 or 60 s after which proxies give up on a silent stream.
 
@@ -25,6 +24,20 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 _GRACE_S = 5
 # Their own, so that heavy grammars keep no other request from being tokenised.
 _COMPILERS = ThreadPoolExecutor(2, "specrouter-grammars")
+
+
+class Reply(Protocol):
+    """An API's encoding of one response. `index` is a request's, among those prepared."""
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    def add(self, index: int, output: Output) -> None: ...
+
+    def whole(self) -> dict[str, Any]: ...
+
+    def chunks(self, index: int, output: Output) -> list[dict[str, Any]]:
+        """When streaming, this is called in place of `add`."""
 
 
 class _Left(Exception):
@@ -107,8 +120,7 @@ class Answer(Response):
             finally:
                 preparing.cancel()
         self._engine.submit({r: partial(self._deliver, i) for i, r in enumerate(self._requests)})
-        assert isinstance(reply, Reply)
-        return reply
+        return cast(Reply, reply)
 
     async def _get_ready(self) -> None:
         try:

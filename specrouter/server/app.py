@@ -15,10 +15,10 @@ from specrouter.monitoring.settings import save_changes, starting_settings
 from specrouter.server import errors, openapi
 from specrouter.server.access import Access, Gate
 from specrouter.server.admin_routes import admin_routes
+from specrouter.server.apis.openai.routes import openai_routes, tokenizer_routes
 from specrouter.server.dashboard import dashboard_routes
 from specrouter.server.engines import Engines, OneEngine
 from specrouter.server.limits import BodyLimits
-from specrouter.server.openai_routes import openai_routes, tokenizer_routes
 
 REQUEST_TIMEOUT_S = 3600.0
 

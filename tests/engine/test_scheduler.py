@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from specrouter import EngineError
-from specrouter.engine.checks import build_request, parse_speculation
-from specrouter.engine.policy import Policy
+from specrouter.engine.policy import Policy, parse_speculation
 from specrouter.engine.reports import chain_report
+from specrouter.intake.checks import build_request
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.routing.agreement import Agreement, Average

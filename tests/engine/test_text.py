@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specrouter.engine.checks import build_request
 from specrouter.engine.request import Request
 from specrouter.engine.text import TextStream
+from specrouter.intake.checks import build_request
 from specrouter.models.tokenizer import Tokenizer
 from specrouter.sampling.settings import Sampling
 from tests import tiny

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from specrouter.engine.checks import build_request
 from specrouter.engine.request import Speculation
+from specrouter.intake.checks import build_request
 from specrouter.models.arrays import to_host
 from specrouter.models.executor import Span
 from specrouter.models.pool import Pool

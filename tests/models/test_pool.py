@@ -7,8 +7,8 @@ import huggingface_hub
 import pytest
 
 from specrouter import SetupError
-from specrouter.engine.checks import build_request
 from specrouter.files import shipped
+from specrouter.intake.checks import build_request
 from specrouter.models import machine
 from specrouter.models.native import executor as native
 from specrouter.models.pool_file import ModelSpec, choose_pool, read_pool

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, TorchAoConfig
 
 from specrouter import EngineError, SetupError, SpecRouter
-from specrouter.engine.checks import build_request
+from specrouter.intake.checks import build_request
 from specrouter.models.checkpoint import Checkpoint
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool, read_pool

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from specrouter import RequestError
-from specrouter.engine.checks import build_request
 from specrouter.engine.door import Door
+from specrouter.intake.checks import build_request
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.rollout import Trace, compare
 from specrouter.monitoring.settings import Settings

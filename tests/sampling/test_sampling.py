@@ -8,7 +8,7 @@ import torch
 import transformers
 from scipy import stats
 
-from specrouter.engine.checks import build_request
+from specrouter.intake.checks import build_request
 from specrouter.kv.transcript import Branch
 from specrouter.sampling import rules
 from specrouter.sampling.divergence import divergences

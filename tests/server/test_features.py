@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specrouter import SpecRouter
-from specrouter.engine.checks import build_request
-from specrouter.server import tools
+from specrouter.chat.formats import smollm2
+from specrouter.intake.checks import build_request
 from tests import tiny
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
@@ -255,7 +255,7 @@ def test_tool_choice_is_enforced_and_results_go_back_in(roomy):
     plain = [
         *MESSAGES,
         {"role": "assistant", "content": written},
-        {"role": "user", "content": tools._RESULT.format("rain")},
+        {"role": "user", "content": smollm2._RESULT.format("rain")},
     ]
     assert reply.usage == ask(roomy, {"messages": plain, "max_tokens": 0}).usage
 

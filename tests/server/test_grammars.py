@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from specrouter import EngineError, RequestError, SpecRouter
-from specrouter.engine import grammar_trial
-from specrouter.engine.checks import build_request
+from specrouter.intake import grammar_trial
+from specrouter.intake.checks import build_request
 from tests import tiny
 from tests.live import eventually
 

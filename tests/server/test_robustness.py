@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specrouter import EngineError, SpecRouter
-from specrouter.server import answering, replies
+from specrouter.server import answering
 from specrouter.server.access import Access
+from specrouter.server.apis.openai import replies
 from tests.live import serve_process
 
 LONG = {"prompt": "abc", "max_tokens": 400, "ignore_eos": True, "stream": True}

@@ -1,98 +1,10 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from specrouter import SpecRouter
-from specrouter.server.message import MessageParser
-from specrouter.server.tools import LLAMA3, QWEN, SMOLLM2
 from tests import tiny
-from tests.server.test_features import MESSAGES, TOOLS, fold
-
-ARGUMENTS = r'{"a": "}\"\\", "b": [{}]}'
-CALL = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
-F, G = ("f", ARGUMENTS), ("g", "{}")
-
-
-def parse(dialect, pieces, names="fg", several=True, thinking=False):
-    parser, whole = MessageParser(dialect, set(names), several, thinking), {}
-    for index, piece in enumerate(pieces):
-        fold(whole, parser.feed(piece, last=index == len(pieces) - 1))
-    calls = [
-        (c["function"]["name"], c["function"]["arguments"]) for c in whole.get("tool_calls", ())
-    ]
-    return whole.get("reasoning_content", ""), whole.get("content", ""), calls
-
-
-@pytest.mark.parametrize(
-    ("dialect", "text", "expected"),
-    [
-        (
-            QWEN,
-            f"<think>\na < b</think>\n\nSo:<tool_call>\n{CALL}\n</tool_call>",
-            ("a < b", "So:", [F]),
-        ),
-        (
-            QWEN,
-            f"<tool_call>{CALL}</tool_call>\n<tool_call>"
-            '{"arguments": {}, "name": "g"}</tool_call>',
-            ("", "", [F, G]),
-        ),
-        (
-            SMOLLM2,
-            f'<tool_call>[{CALL}, {{"name":"g","arguments":{{}}}}]</tool_call>Done',
-            ("", "Done", [F, G]),
-        ),
-        (LLAMA3, CALL.replace("arguments", "parameters") + '; {"name": "g"}', ("", "", [F, G])),
-        (QWEN, '<tool_call>{"name": "f", "arguments": {"cut', ("", "", [("f", '{"cut')])),
-        (QWEN, "<think>never ends</thi", ("never ends</thi", "", [])),
-    ],
-)
-@given(data=st.data())
-def test_calls_are_found_however_the_text_is_cut(dialect, text, expected, data):
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=9)))
-    assert (
-        parse(dialect, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
-        == expected
-    )
-
-
-@pytest.mark.parametrize("dialect", [QWEN, LLAMA3])
-@given(
-    st.lists(
-        st.sampled_from(
-            [
-                "<tool_call>",
-                "</tool_call>",
-                "<",
-                "<thin",
-                "{",
-                "}",
-                "[",
-                '"',
-                " ",
-                "a",
-                '{"name": "other", "arguments": {}}',
-            ]
-        )
-    )
-)
-def test_text_that_holds_no_call_is_never_lost(dialect, pieces):
-    assert parse(dialect, [*pieces, ""]) == ("", "".join(pieces), [])
-
-
-def test_arguments_stream_and_only_a_possible_marker_waits():
-    parser = MessageParser(QWEN, {"f"}, True, False)
-    assert parser.feed("Hi <to", False) == {"content": "Hi "}
-    [call] = parser.feed('ol_call>{"name": "f", "arguments": {"a', False)["tool_calls"]
-    assert call["function"] == {"name": "f", "arguments": '{"a'}
-    assert MessageParser(QWEN, (), True, False).feed("Hi <to", False) == {"content": "Hi <to"}
-
-
-def test_one_call_at_most_and_reasoning_that_the_prompt_opened():
-    assert parse(SMOLLM2, [f"<tool_call>[{CALL}, {CALL}]"], several=False) == ("", "", [F])
-    assert parse(QWEN, ["hm</think>Yes"], thinking=True) == ("hm", "Yes", [])
+from tests.server.test_features import MESSAGES, TOOLS
 
 
 @pytest.mark.parametrize(
@@ -102,7 +14,7 @@ def test_one_call_at_most_and_reasoning_that_the_prompt_opened():
         ("ipython", '{"name": "weather", "parameters": {'),
     ],
 )
-def test_a_template_with_tools_renders_them_and_sets_the_dialect(serving, tmp_path, marker, start):
+def test_a_template_with_tools_renders_them_and_sets_the_format(serving, tmp_path, marker, start):
     words = tiny.tokenizer()
     words.add_tokens(["<tool_call>", "</tool_call>"])
     template = (

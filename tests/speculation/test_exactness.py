@@ -6,8 +6,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from specrouter.engine.checks import build_request, parse_speculation
-from specrouter.engine.policy import Policy
+from specrouter.engine.policy import Policy, parse_speculation
+from specrouter.intake.checks import build_request
 from specrouter.routing.lengths import POLICIES
 from specrouter.sampling import rules
 from specrouter.sampling.draws import rows_of

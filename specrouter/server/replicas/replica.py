@@ -9,8 +9,8 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.types import Message, Scope
 
-from specrouter.engine.checks import parse_speculation
 from specrouter.engine.options import Options
+from specrouter.engine.policy import parse_speculation
 from specrouter.errors import RequestError
 from specrouter.library import SpecRouter
 from specrouter.models.pool_file import PoolSpec

@@ -6,22 +6,27 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from specrouter.engine.checks import check_tokens
 from specrouter.engine.request import Request as EngineRequest
 from specrouter.errors import RequestError
+from specrouter.intake.checks import check_tokens
 from specrouter.library import SpecRouter
 from specrouter.models.pool import Pool
 from specrouter.server import openapi
 from specrouter.server.answering import Answer
-from specrouter.server.errors import AsciiJSON
-from specrouter.server.replies import Reply
-from specrouter.server.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from specrouter.server.translation import (
+from specrouter.server.apis.openai.replies import OpenAiReply
+from specrouter.server.apis.openai.schemas import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from specrouter.server.apis.openai.translation import (
     count_choices,
     for_template,
     refuse_unsupported,
     requests_of,
 )
+from specrouter.server.errors import AsciiJSON
 
 _MOST_TOKENS = 1 << 18  # For /tokenize and /detokenize, or the context if that is longer.
 
@@ -41,9 +46,9 @@ def openai_routes(router: SpecRouter, extra_names: Sequence[str], timeout_s: flo
         return {"id": name, **fields, "max_model_len": pool.context}
 
     def answer(body: CompletionBody | ChatBody, request: Request) -> Response:
-        def prepare() -> tuple[list[EngineRequest], Reply]:
+        def prepare() -> tuple[list[EngineRequest], OpenAiReply]:
             requests = requests_of(body, pool, request.state.cache_scope, request.state.name)
-            return requests, Reply(body, body.model or names[0], requests, pool)
+            return requests, OpenAiReply(body, body.model or names[0], requests, pool)
 
         check_name(body.model)
         return Answer(router, prepare, count_choices(body), body.stream, timeout_s)

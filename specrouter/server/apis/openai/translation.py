@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from specrouter.engine.checks import SAMPLING_FIELDS, Prompt, check_request
-from specrouter.engine.grammars import lark_for_schema
+from specrouter.chat.conversation import Conversation
 from specrouter.engine.request import Request
 from specrouter.errors import RequestError
+from specrouter.intake.checks import SAMPLING_FIELDS, Prompt, check_request
 from specrouter.models.pool import Pool
-from specrouter.server import tools
-from specrouter.server.schemas import (
+from specrouter.models.tokenizer import Tokenizer
+from specrouter.sampling.json_schema import lark_for_schema
+from specrouter.server.apis.openai.schemas import (
     MAX_CHOICES,
     MAX_LOGPROB_ENTRIES,
     Body,
@@ -33,7 +34,6 @@ _PASSED_ON = {
     "ignore_eos",
     "include_stop_str_in_output",
     "skip_special_tokens",
-    "chat_template_kwargs",
     "guided_json",
     "guided_regex",
     "guided_choice",
@@ -125,25 +125,29 @@ def for_template(message: Message) -> dict[str, Any]:
     return plain
 
 
+def conversation_of(body: ChatBody, tokenizer: Tokenizer) -> Conversation:
+    choice = body.tool_choice
+    allowed = tools = [t.model_dump(exclude_none=True) for t in body.tools if choice != "none"]
+    if not isinstance(choice, str):
+        allowed = [tool for tool in tools if tool["function"]["name"] == choice.function.name]
+    if not allowed and choice not in ("none", "auto"):
+        raise RequestError("tool_choice needs its function in tools", "tool_choice")
+    messages = list(map(for_template, body.messages))
+    several = body.parallel_tool_calls and isinstance(choice, str)
+    return Conversation(tokenizer, messages, body.chat_template_kwargs, tools, allowed, several)
+
+
 def _chat(body: ChatBody, pool: Pool, answer: str | None, settings: dict[str, Any]) -> Prompt:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     settings["logprobs"] = body.top_logprobs if body.logprobs else None
     if body.max_completion_tokens is not None:
         settings["max_tokens"] = body.max_completion_tokens
-    messages, dialect = list(map(for_template, body.messages)), tools.dialect_of(pool.tokenizer)
-    offered = [
-        tool.model_dump(exclude_none=True) for tool in body.tools if body.tool_choice != "none"
-    ]
-    callable_ = tools.callable_tools(body)
-    if callable_ and (answer or body.tool_choice != "auto"):
+    conversation = conversation_of(body, pool.tokenizer)
+    if conversation.callable and (answer or body.tool_choice != "auto"):
         either = f" | {answer}" if body.tool_choice == "auto" else ""
-        calls = tools.calls_in_lark(dialect, callable_, tools.allows_several(body), pool.tokenizer)
-        settings["grammar"] = "tools", f"answer: calls{either}\n{calls}"
-    if dialect is tools.SMOLLM2:
-        return tools.written_out(messages, offered)
-    settings["tools"] = offered
-    return messages
+        settings["grammar"] = "tools", f"answer: calls{either}\n{conversation.calls_in_lark()}"
+    return conversation.prompt(pool.context)
 
 
 def _format_rule(body: GenerationBody) -> str | None:

@@ -4,18 +4,15 @@ import secrets
 import time
 from typing import Any
 
-from specrouter.engine.checks import is_thinking
 from specrouter.engine.request import Output, Request, Tally
 from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
-from specrouter.server import tools
-from specrouter.server.choices import ChatChoice, Choice, TextChoice
-from specrouter.server.message import MessageParser
-from specrouter.server.schemas import MAX_LOGPROB_ENTRIES, ChatBody, CompletionBody
-from specrouter.server.translation import prompts_of
+from specrouter.server.apis.openai.choices import ChatChoice, Choice, TextChoice
+from specrouter.server.apis.openai.schemas import MAX_LOGPROB_ENTRIES, ChatBody, CompletionBody
+from specrouter.server.apis.openai.translation import conversation_of, prompts_of
 
 
-class Reply:
+class OpenAiReply:
     """Choices are numbered prompt by prompt, in the order of `requests`."""
 
     def __init__(
@@ -100,10 +97,8 @@ class Reply:
 def _choices(body: CompletionBody | ChatBody, requests: list[Request], pool: Pool) -> list[Choice]:
     tokenizer = pool.tokenizer
     if isinstance(body, ChatBody):
-        names = {function.name for function in tools.callable_tools(body)}
-        settings = tools.dialect_of(tokenizer), names, tools.allows_several(body)
-        thinking = is_thinking(pool, requests[0].prompt)
-        return [ChatChoice(tokenizer, r, MessageParser(*settings, thinking)) for r in requests]
+        conversation = conversation_of(body, tokenizer)
+        return [ChatChoice(tokenizer, r, conversation.parser(r.prompt)) for r in requests]
     choices: list[Choice] = []
     for request, prompt in zip(
         requests, (p for p in prompts_of(body) for _ in range(body.n)), strict=True

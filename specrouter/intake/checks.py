@@ -6,15 +6,15 @@ from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any, cast
 
-from specrouter.engine.compiler import compile_grammar
-from specrouter.engine.grammars import grammar_of, lark_for
-from specrouter.engine.request import Request, Speculation
+from specrouter.chat import reasoning
+from specrouter.engine.policy import parse_speculation
+from specrouter.engine.request import Request
 from specrouter.errors import RequestError
+from specrouter.intake.compiler import compile_grammar
+from specrouter.intake.grammars import grammar_of, lark_for
 from specrouter.models.pool import Pool
-from specrouter.routing.cost import MAX_LENGTH
 from specrouter.sampling.noise import key_of, uniform
 from specrouter.sampling.settings import Sampling
-from specrouter.speculation.drafters.roster import WEIGHTLESS, levels_of
 
 # Text to continue, token ids to continue, or chat messages to answer.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -132,7 +132,10 @@ def check_request(
         include_stop_str_in_output=include_stop_str_in_output,
         skip_special_tokens=skip_special_tokens,
         grammar=next(
-            (grammar_of(pool, lark, p, is_thinking(pool, prompt)) for p, lark in grammars),
+            (
+                grammar_of(pool, lark, p, reasoning.is_open(pool.tokenizer, prompt))
+                for p, lark in grammars
+            ),
             None,
         ),
         logprobs=logprobs,
@@ -140,38 +143,6 @@ def check_request(
         scope=scope,
         ticket=uniform(key_of("user", ascii(user))) if user else secrets.randbits(53) / 2**53,
     )
-
-
-def is_thinking(pool: Pool, prompt: list[int]) -> bool:
-    """Whether the prompt itself opens a block of reasoning, as some chat templates do."""
-    return pool.tokenizer.decode(prompt[-12:], False).rstrip().endswith("<think>")
-
-
-def parse_speculation(value: object, pool: Pool) -> Speculation:
-    def refuse(problem: str) -> RequestError:
-        return RequestError(f"speculation {problem}", "speculation")
-
-    if value in ("auto", "off"):
-        return Speculation((pool.target,) if value == "off" else None)
-    chain = value.get("chain") if isinstance(value, Mapping) else None
-    if not isinstance(value, Mapping) or not isinstance(chain, list | tuple) or not chain:
-        raise refuse('must be "auto", "off" or {"chain": [...], "lengths": [...]}')
-    order = levels_of(pool)
-    if not all(name in order for name in chain):
-        raise refuse(f"names a model that is not in the pool; it has {', '.join(order)}")
-    if chain[-1] != pool.target:
-        raise refuse(f"needs a chain that ends with the target, {pool.target}")
-    if list(chain) != [name for name in order if name in chain]:
-        raise refuse(f"needs each model once, cheapest first: {', '.join(order)}")
-    if any(name in WEIGHTLESS for name in chain[1:]):
-        raise refuse(f"can have {' or '.join(WEIGHTLESS)} only at the start of its chain")
-    if (lengths := value.get("lengths")) is None:
-        return Speculation(tuple(chain))
-    if not isinstance(lengths, list | tuple) or len(lengths) != len(chain) - 1:
-        raise refuse(f"needs one length for each drafter, so {len(chain) - 1} for this chain")
-    if not all(type(length) is int and 1 <= length <= MAX_LENGTH for length in lengths):
-        raise refuse(f"needs lengths that are whole numbers from 1 to {MAX_LENGTH}")
-    return Speculation(tuple(chain), tuple(lengths))
 
 
 def _encode(

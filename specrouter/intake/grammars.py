@@ -2,18 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from specrouter.errors import RequestError, first_line
+from specrouter.chat import reasoning
+from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
 from specrouter.sampling.grammar import Grammar
+from specrouter.sampling.json_schema import lark_for_schema
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_GUIDED_CHOICES, MAX_GUIDED_CHOICE_BYTES = 1 << 15, 1 << 20
-
-# A model may lay its JSON out as it likes, but cannot lose itself in endless white space.
-_JSON_STYLE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}
 
 
 def lark_for(param: str, value: Any) -> str:
@@ -33,16 +32,6 @@ def lark_for(param: str, value: Any) -> str:
     )
 
 
-def lark_for_schema(schema: Any, param: str) -> str:
-    try:
-        schema = json.loads(schema) if isinstance(schema, str) else schema
-        if isinstance(schema, Mapping):
-            return f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE}, allow_nan=False)}"
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{param} is not valid JSON: {first_line(error)}", param) from error
-    raise RequestError(f"{param} must be a JSON Schema object", param)
-
-
 def _lark_for_choices(choices: Sequence[str]) -> str:
     """One terminal: as alternatives of a rule, each would be an item of the parser's every row."""
     if len(choices) > MAX_GUIDED_CHOICES:
@@ -56,14 +45,6 @@ def grammar_of(pool: Pool, lark: str, param: str, thinking: bool) -> Grammar:
     most = MAX_GUIDED_CHOICE_BYTES if param == "guided_choice" else MAX_GRAMMAR_BYTES
     if len(lark) > most:
         raise RequestError(f"{param} is larger than {most >> 10} KiB", param)
-    start = "start: answer"
-    if thinking:
-        end = pool.tokenizer.in_lark("</think>")
-        thought = (
-            f"thought: /(?s:.*)/ {end}"
-            if end.startswith("<")
-            else f"thought[lazy]: /(?s:.*)/ {end}"
-        )
-        start = f"start: thought /\\n{{0,2}}/ answer\n{thought}"
+    start = reasoning.then_answer(pool.tokenizer) if thinking else "start: answer"
     checkpoint = pool.checkpoint
     return Grammar(f"{start}\n{lark}\n", param, checkpoint.vocabulary, checkpoint.end_tokens)

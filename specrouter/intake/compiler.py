@@ -6,8 +6,8 @@ import sys
 import threading
 from contextlib import suppress
 
-from specrouter.engine import grammar_trial
 from specrouter.errors import EngineError, RequestError, first_line
+from specrouter.intake import grammar_trial
 from specrouter.models.tokenizer import Tokenizer
 from specrouter.sampling.grammar import MAX_FORCED_BYTES, Grammar, forces_too_much
 

@@ -1,15 +1,16 @@
-"""Sorts a chat answer, as it streams, into reasoning, content and tool calls."""
+"""Sorts a chat answer, as it streams, into reasoning, text and calls."""
 
 import json
 import re
-import secrets
 from collections.abc import Collection, Generator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from specrouter.server.tools import Dialect
+from specrouter.chat import reasoning
+from specrouter.chat.events import Arguments, End, Event, Reasoning, Text, ToolUse
+from specrouter.chat.formats.format import ChatFormat
 
-_THINK, _END_THINK = "<think>", "</think>"
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _BETWEEN_CALLS = " \t\r\n[],;"
 
@@ -17,57 +18,60 @@ _BETWEEN_CALLS = " \t\r\n[],;"
 _Reading = Generator[None, str, Any]
 
 
-class MessageParser:
+class Parser:
     """Its result does not depend on how the text is cut into pieces."""
 
     def __init__(
-        self, dialect: Dialect, names: Collection[str], several: bool, thinking: bool
+        self, form: ChatFormat, names: Collection[str], several: bool, thinking: bool
     ) -> None:
         self.calls = 0
-        self._dialect = dialect
+        self._format = form
         self._names = names
         self._several = several
-        self._delta: dict[str, Any] = {}
+        self._events: list[Event] = []
         self._unread: list[str] = []  # Characters given back, the next one last.
         self._reader = self._read(thinking)
         next(self._reader)
 
-    def feed(self, text: str, last: bool) -> dict[str, Any]:
-        """The fields of a chunk's `delta`."""
+    def feed(self, text: str, finish_reason: str | None = None) -> list[Event]:
+        """The last piece comes with the engine's reason for ending."""
         with suppress(StopIteration):
             for character in text:
                 self._reader.send(character)
-            while last:
+            while finish_reason:
                 self._reader.send("")
-        delta, self._delta = self._delta, {}
-        return delta
+        if finish_reason:
+            called = self.calls and finish_reason == "stop"
+            self._events.append(End("calls" if called else finish_reason))
+        events, self._events = self._events, []
+        return events
 
     def _read(self, thinking: bool) -> _Reading:
-        if thinking or (yield from self._take(_THINK)):
+        if thinking or (yield from self._take(reasoning.OPENER)):
             yield from self._skip("\n")
-            yield from self._pass_on("reasoning_content", _END_THINK)
+            yield from self._pass_on(Reasoning, reasoning.CLOSER)
             yield from self._skip("\n")
-        opener = self._dialect.opener if self._names else ""
+        opener = self._format.opener if self._names else ""
         if self._names and not opener:
             yield from self._calls("")
-        while (yield from self._pass_on("content", opener)):
+        while (yield from self._pass_on(Text, opener)):
             yield from self._calls(opener)
 
     def _calls(self, opener: str) -> _Reading:
-        """Reads calls up to the closer. What turns out to be none is content after all."""
+        """Reads calls up to the closer. What turns out to be none is text after all."""
         pending = opener
         while True:
             pending += yield from self._skip(_BETWEEN_CALLS)
             if not (yield from self._take("{")):
                 break
             if text := (yield from self._call()):
-                self._add("content", pending + text)
+                self._add(Text(pending + text))
                 return
             pending = opener = ""
         if opener or not self.calls:
-            self._add("content", pending)
+            self._add(Text(pending))
         else:
-            yield from self._take(self._dialect.closer)
+            yield from self._take(self._format.closer)
             yield from self._skip(" \n")
 
     def _call(self) -> _Reading:
@@ -105,26 +109,27 @@ class MessageParser:
     def _begin(self, name: str) -> bool:
         if self.calls and not self._several:
             return False
-        call = {"index": self.calls, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
-        self._delta.setdefault("tool_calls", []).append(
-            call | {"function": {"name": name, "arguments": ""}}
-        )
+        self._events.append(ToolUse(self.calls, name))
         self.calls += 1
         return True
 
     def _add_arguments(self, text: str) -> None:
-        continued = [{"index": self.calls - 1, "function": {"arguments": ""}}]
-        self._delta.setdefault("tool_calls", continued)[-1]["function"]["arguments"] += text
+        self._add(Arguments(self.calls - 1, text))
 
-    def _add(self, field: str, text: str) -> None:
-        self._delta[field] = self._delta.get(field, "") + text
+    def _add(self, event: Text | Reasoning | Arguments) -> None:
+        """Neighbours of one kind are joined."""
+        last = self._events[-1] if self._events else None
+        if isinstance(last, type(event)):
+            self._events[-1] = replace(event, text=last.text + event.text)
+        elif event.text:
+            self._events.append(event)
 
-    def _pass_on(self, field: str, marker: str) -> _Reading:
-        """Adds text to a field up to the marker, and says whether one came."""
+    def _pass_on(self, kind: type[Text | Reasoning], marker: str) -> _Reading:
+        """Passes text on up to the marker, and says whether one came."""
         while not (marker and (yield from self._take(marker))):
             if not (character := (yield from self._next())):
                 return False
-            self._add(field, character)
+            self._add(kind(character))
         return True
 
     def _take(self, marker: str) -> _Reading:
@@ -144,10 +149,3 @@ class MessageParser:
 
     def _next(self) -> _Reading:
         return self._unread.pop() if self._unread else (yield)
-
-
-def message_of(delta: dict[str, Any]) -> dict[str, Any]:
-    """A whole answer's delta, as a message."""
-    for call in delta.get("tool_calls", ()):
-        del call["index"]
-    return delta | ({"content": None} if "tool_calls" in delta and not delta["content"] else {})

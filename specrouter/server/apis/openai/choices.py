@@ -1,12 +1,14 @@
 """One choice of an answer, piece by piece or whole, as completions and as chat spell it."""
 
 import codecs
+import secrets
 from typing import Any, Protocol
 
+from specrouter.chat.events import Arguments, End, Event, Reasoning, Text, ToolUse
+from specrouter.chat.parser import Parser
 from specrouter.engine.request import Output, Request
 from specrouter.models.tokenizer import Tokenizer
 from specrouter.sampling.logprobs import Logprob
-from specrouter.server.message import MessageParser, message_of
 
 
 class Choice(Protocol):
@@ -69,34 +71,56 @@ class TextChoice:
 
 
 class ChatChoice:
-    def __init__(self, tokenizer: Tokenizer, request: Request, parser: MessageParser) -> None:
+    def __init__(self, tokenizer: Tokenizer, request: Request, parser: Parser) -> None:
         self._tokenizer = tokenizer
         self._request = request
         self._parser = parser
         self._first = {"role": "assistant", "content": ""}
 
     def piece(self, output: Output) -> dict[str, Any]:
-        delta = self._first | self._parser.feed(output.text, last=bool(output.finish_reason))
+        events = self._parser.feed(output.text, output.finish_reason)
+        delta = self._first | _delta(events)
         self._first = {}
         content = [
             self._entry(logprob.token, logprob.value)
             | {"top_logprobs": [self._entry(*other) for other in logprob.top]}
             for logprob in output.logprobs
         ]
-        called = self._parser.calls and output.finish_reason == "stop"
+        reason = next((event.reason for event in events if isinstance(event, End)), None)
         return {
             "delta": delta or {"content": ""},
             "logprobs": None if self._request.logprobs is None else {"content": content},
-            "finish_reason": "tool_calls" if called else output.finish_reason,
+            "finish_reason": "tool_calls" if reason == "calls" else reason,
         }
 
     def whole(self, output: Output) -> dict[str, Any]:
         piece = self.piece(output)
-        return {"message": message_of(piece.pop("delta")), **piece}
+        message = piece.pop("delta")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+            message["content"] = message["content"] or None
+        return {"message": message, **piece}
 
     def _entry(self, token: int, value: float) -> dict[str, Any]:
         data = self._tokenizer.bytes_of(token)
         return {"token": _spelt(data), "logprob": value, "bytes": list(data)}
+
+
+def _delta(events: list[Event]) -> dict[str, Any]:
+    delta: dict[str, Any] = {}
+    for event in events:
+        match event:
+            case Text(text) | Reasoning(text):
+                field = "content" if isinstance(event, Text) else "reasoning_content"
+                delta[field] = delta.get(field, "") + text
+            case ToolUse(index, name):
+                call = {"index": index, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                function = {"name": name, "arguments": ""}
+                delta.setdefault("tool_calls", []).append(call | {"function": function})
+            case Arguments(index, text):
+                continued = [{"index": index, "function": {"arguments": ""}}]
+                delta.setdefault("tool_calls", continued)[-1]["function"]["arguments"] += text
+    return delta
 
 
 def _spelt(data: bytes) -> str:

@@ -1,0 +1,1 @@
+"""A conversation into a prompt, and an answer into events. It knows no HTTP."""

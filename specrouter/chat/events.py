@@ -1,0 +1,37 @@
+"""What a chat answer consists of, in the order in which it streams. An API encodes these."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """A call begins."""
+
+    index: int  # Among the answer's calls.
+    name: str
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """More of a call's JSON."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True)
+class End:
+    reason: str  # "stop", "length" or "calls"
+
+
+Event = Text | Reasoning | ToolUse | Arguments | End

@@ -1,0 +1,1 @@
+"""How each family of models is told of tools, and how it writes its calls."""
