@@ -32,7 +32,7 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(source specrouter/models/native/csrc)
+set(source specrouter/backends/native/csrc)
 # Contraction is off so that the compiler cannot round one tile shape differently from another.
 set(flags -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${SPECROUTER_WERROR}>:-Werror>)
 if(SPECROUTER_SANITIZE)
@@ -66,4 +66,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "
   add_kernels(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
-install(TARGETS _core LIBRARY DESTINATION specrouter/models/native)
+install(TARGETS _core LIBRARY DESTINATION specrouter/backends/native)

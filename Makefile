@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find specrouter/models/native/csrc -type f)
+NATIVE := $(shell find specrouter/backends/native/csrc -type f)
 
 .PHONY: serve test test-gpu test-sanitized lint format
 
@@ -22,7 +22,7 @@ test-sanitized: .venv/installed
 	rm -rf build/sanitized
 	$(BIN)/pip install --quiet --no-deps --target build/sanitized . \
 	    --config-settings cmake.define.SPECROUTER_SANITIZE=ON
-	SANITIZED_CORE=$$(ls build/sanitized/specrouter/models/native/_core*.so) \
+	SANITIZED_CORE=$$(ls build/sanitized/specrouter/backends/native/_core*.so) \
 	    LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.sanitized --capture=sys \
 	    tests/models/test_native.py tests/kv tests/speculation/test_exactness.py -k "not real"

@@ -12,8 +12,8 @@ from benchmarks.workload import by_kind, ratio
 from specrouter.engine.options import Options
 from specrouter.intake.checks import Prompt, build_request
 from specrouter.library import load_pool
-from specrouter.models.checkpoint import Checkpoint
 from specrouter.models.pool_file import choose_pool
+from specrouter.models.sources.safetensors import Safetensors
 
 # A file to rewrite: one of the project's own.
 FILE = Path(__file__).parent.parent / "specrouter" / "engine" / "queue.py"
@@ -47,7 +47,7 @@ def main(prompts: Path, case: list[str] = CASES, max_tokens: int = 40, seed: int
                 label = f"{size} at once, temperature {temperature}"
                 compare(race, label, batches, temperature=temperature, max_tokens=max_tokens)
         if "random" in case:
-            rng, size = random.Random(seed), race.pool.checkpoint.vocabulary
+            rng, size = random.Random(seed), race.pool.source.architecture.vocabulary
             noise: list[list[Prompt]] = [[rng.choices(range(size), k=128)] for _ in range(4)]
             for temperature in (0, 1):
                 label = f"Random tokens, temperature {temperature}"
@@ -64,7 +64,7 @@ def main(prompts: Path, case: list[str] = CASES, max_tokens: int = 40, seed: int
         del race
     if "useless" in case:
         with tempfile.TemporaryDirectory() as folder:
-            _write_untrained(Checkpoint(spec.drafters[0].model), folder)
+            _write_untrained(Safetensors(spec.drafters[0].model), folder)
             race = Race(load_pool(choose_pool(None, spec.target.model, [folder]), options))
         batches = [[prompt] for prompt in mixed[:6]]
         compare(
@@ -81,7 +81,7 @@ def _rewrite(race: Race) -> None:
     compare(race, label, chat, temperature=0, max_tokens=256, prediction=code)
 
 
-def _write_untrained(like: Checkpoint, folder: str) -> None:
+def _write_untrained(like: Safetensors, folder: str) -> None:
     """A drafter as dear as the real one, that is never right."""
     from transformers import AutoModelForCausalLM
 

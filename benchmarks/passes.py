@@ -8,10 +8,10 @@ from statistics import median
 import numpy as np
 import typer
 
+from specrouter.backends.native.executor import NativeExecutor, open_cpu
 from specrouter.models import machine
-from specrouter.models.checkpoint import Checkpoint
 from specrouter.models.executor import PAGE_SIZE, Span
-from specrouter.models.native.executor import NativeExecutor, open_cpu
+from specrouter.models.sources.safetensors import Safetensors
 
 ROWS = (1, 2, 4, 6, 8, 12, 16, 128)
 
@@ -25,7 +25,7 @@ def main(
 ) -> None:
     cpu, instruction_set = open_cpu(machine.cores(), instruction_set)
     pages = (context + max(ROWS)) // PAGE_SIZE + 1
-    executor = NativeExecutor.load(Checkpoint(model), quantization, pages, cpu)
+    executor = NativeExecutor.load(Safetensors(model), quantization, pages, cpu)
     matrices = executor.weights.matrices()
 
     def run(start: int, rows: int) -> None:

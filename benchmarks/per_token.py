@@ -4,13 +4,13 @@ import time
 from pathlib import Path
 from statistics import median
 
+from specrouter.backends.opening import open_pool
 from specrouter.engine.text import TextStream
 from specrouter.intake.checks import build_request
-from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.speculation.drafters.lookup import Lookup
 
-pool = Pool(choose_pool("smollm2-small", None, ()))
+pool = open_pool(choose_pool("smollm2-small", None, ()))
 pages = sorted(Path(__file__).parent.parent.glob("docs/*.md"))
 tokens = pool.tokenizer.encode("".join(page.read_text() for page in pages) * 2)[:8200]
 request = build_request(pool, "a", stop=[f"the end {i}" for i in range(8)])

@@ -7,6 +7,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
+from specrouter.backends.opening import open_pool
 from specrouter.engine.assembly import assemble
 from specrouter.engine.door import Door
 from specrouter.engine.loop import Engine
@@ -23,7 +24,7 @@ from specrouter.profiling.calibration import starting_profile
 
 
 def load_pool(spec: PoolSpec, options: Options) -> Pool:
-    return Pool(
+    return open_pool(
         spec,
         backend=options.backend,
         threads=options.threads,

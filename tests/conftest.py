@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from specrouter.models.pool import Pool
+from specrouter.backends.opening import open_pool
 from specrouter.models.pool_file import read_pool
 from tests import tiny
 
@@ -33,9 +33,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pool(folder):
-    return Pool(read_pool(folder / "tiny.toml"))
+    return open_pool(read_pool(folder / "tiny.toml"))
 
 
 @pytest.fixture(scope="session")
 def classical_pool(folder):
-    return Pool(read_pool(folder / "classical.toml"))
+    return open_pool(read_pool(folder / "classical.toml"))

@@ -4,7 +4,7 @@ import os
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
 
-NAME = "specrouter.models.native._core"
+NAME = "specrouter.backends.native._core"
 
 assert NAME not in sys.modules
 spec = spec_from_file_location(NAME, os.environ["SANITIZED_CORE"])

@@ -7,13 +7,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from specrouter.backends.opening import open_pool
 from specrouter.engine.assembly import assemble
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output
 from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import KvCache
 from specrouter.models.executor import PAGE_SIZE, Span
-from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.routing.latency import ROWS, Latency
 from specrouter.routing.profile import Profile
@@ -181,7 +181,7 @@ def latency(one_row, per_row):
 
 
 def pool_of(target, *drafts, **options):
-    return Pool(choose_pool(None, str(target), list(map(str, drafts))), **options)
+    return open_pool(choose_pool(None, str(target), list(map(str, drafts))), **options)
 
 
 class Bench:

@@ -15,6 +15,7 @@ from specrouter.bench.arms import Hear
 from specrouter.bench.workload import Task, encoded
 from specrouter.errors import EngineError, SetupError
 from specrouter.models.pool import Pool
+from specrouter.models.sources.source import Source
 
 _SILENCE_S = 900
 
@@ -95,7 +96,7 @@ class TransformersArm:
         self._pool = pool
         self._turn = threading.Lock()
         self._model, *assistants = (
-            _stock(p.checkpoint.folder, p.spec.dtype, p.device) for p in [target, *own[:assisted]]
+            _stock(p.source, p.spec.dtype, p.device) for p in [target, *own[:assisted]]
         )
         self._assistant = next(iter(assistants), None)
 
@@ -135,8 +136,7 @@ class TransformersArm:
 
 
 @lru_cache(maxsize=2)
-def _stock(folder: Any, dtype: str, device: str) -> Any:
-    from transformers import AutoModelForCausalLM
+def _stock(source: Source, dtype: str, device: str) -> Any:
 
     spread = "auto" if "," in device else device
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=spread)
+    return source.pretrained(dtype=dtype, device_map=spread)

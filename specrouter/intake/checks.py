@@ -75,7 +75,7 @@ def check_request(
     With no `max_tokens`, the answer may fill the context.
     `grammar` is the field to blame for it, and Lark that defines the rule `answer`.
     """
-    vocabulary = pool.checkpoint.vocabulary
+    vocabulary = pool.source.architecture.vocabulary
     if isinstance(prompt, str):
         prompt = pool.tokenizer.encode(prompt, pool.context, add_special_tokens)
     prompt = _encode(pool, prompt, chat_template_kwargs, tools)
@@ -116,9 +116,7 @@ def check_request(
         raise RequestError(f"give only one of {' and '.join(dict(grammars))}", grammars[0][0])
     # Nothing can follow the end of a grammar, so that end is never ignored.
     endless = ignore_eos and not grammars
-    end_tokens = frozenset(stop_token_ids) | (
-        frozenset() if endless else pool.checkpoint.end_tokens
-    )
+    end_tokens = frozenset(stop_token_ids) | (frozenset() if endless else pool.source.end_tokens)
     if len(end_tokens) >= vocabulary:
         raise RequestError("stop_token_ids leaves no token to generate", "stop_token_ids")
     return Request(

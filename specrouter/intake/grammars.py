@@ -46,5 +46,5 @@ def grammar_of(pool: Pool, lark: str, param: str, thinking: bool) -> Grammar:
     if len(lark) > most:
         raise RequestError(f"{param} is larger than {most >> 10} KiB", param)
     start = reasoning.then_answer(pool.tokenizer) if thinking else "start: answer"
-    checkpoint = pool.checkpoint
-    return Grammar(f"{start}\n{lark}\n", param, checkpoint.vocabulary, checkpoint.end_tokens)
+    source = pool.source
+    return Grammar(f"{start}\n{lark}\n", param, source.architecture.vocabulary, source.end_tokens)

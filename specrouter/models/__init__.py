@@ -1,1 +1,1 @@
-"""Pools of models, and the executors that run them."""
+"""Pools of models: where each comes from, what it is, and what is asked of whatever runs it."""

@@ -34,6 +34,8 @@ class Executor(Protocol):
 
     backend: str
     device: str
+    # "bitwise" if a row's logits never depend on the rest of its pass, else "up to rounding".
+    promise: str
 
     def forward(self, spans: Sequence[Span]) -> Array:
         """Runs one pass over a ragged batch. Returns [wanted rows, in order][vocabulary]."""

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from specrouter.models.checkpoint import Checkpoint
+from specrouter.models.architecture import Attention
 from specrouter.models.pool_file import ModelSpec
+from specrouter.models.sources.source import Source
 
 _QUANTISED_BYTES = {"int8": 34 / 32, "int6": 26 / 32, "int4": 18 / 32}  # Per weight, with scales.
 
@@ -12,7 +13,7 @@ _QUANTISED_BYTES = {"int8": 34 / 32, "int6": 26 / 32, "int4": 18 / 32}  # Per we
 @dataclass(frozen=True)
 class Placement:
     spec: ModelSpec  # With its back end, dtype and quantisation decided.
-    checkpoint: Checkpoint
+    source: Source
     shares: Mapping[str, float] = field(default_factory=dict)  # Of the model, by device.
 
     @property
@@ -21,51 +22,52 @@ class Placement:
 
     @property
     def layers(self) -> int:
-        return self.spec.layers or self.checkpoint.layers
+        return self.spec.layers or len(self.source.architecture.layers)
+
+    @property
+    def mixers(self) -> list[Attention]:
+        return [layer.mixer for layer in self.source.architecture.layers[: self.layers]]
 
     @property
     def parameters(self) -> float:
         """Those that a pass multiplies by."""
-        c = self.checkpoint
-        body = c.parameters - self._embedding * (1 if c.tied else 2)
-        return self._embedding + body * self.layers / c.layers
+        body = self.source.parameters - self._embedding * (
+            1 if self.source.architecture.tied else 2
+        )
+        return self._embedding + body * self._depth
 
     @property
     def read_bytes(self) -> float:
         """The weights that a pass reads."""
-        if self.checkpoint.quantised:
-            return self.checkpoint.stored_bytes
+        if self.source.quantised:
+            return self.source.stored_bytes
         each = _QUANTISED_BYTES.get(self.spec.quantization, self._item_bytes)
         if self.spec.backend == "native" or self.spec.quantization == "none":
             return self.parameters * each
         # torchao has wider scales, and leaves the head and any experts whole.
-        whole = (
-            self._embedding
-            + self.checkpoint.expert_parameters * self.layers / self.checkpoint.layers
-        )
+        whole = self._embedding + self.source.expert_parameters * self._depth
         return (self.parameters - whole) * (each + 2 / 32) + whole * self._item_bytes
 
     @property
     def held_bytes(self) -> float:
         """The memory that loading the model takes."""
-        quantised, c = self.spec.quantization != "none", self.checkpoint
+        quantised, c = self.spec.quantization != "none", self.source
         if self.spec.from_target and self.spec.backend == "native":
             return self.read_bytes if quantised else 0
         own_embedding = (
-            not c.tied or (quantised and self.spec.backend == "native")
+            not c.architecture.tied or (quantised and self.spec.backend == "native")
         ) and not c.quantised
         return self.read_bytes + own_embedding * self._embedding * self._item_bytes
 
     @property
     def kv_bytes(self) -> int:
         """Keys and values for one position."""
-        c = self.checkpoint
         item = 2 if self.spec.backend == "native" else self._item_bytes
-        return 2 * self.layers * c.kv_heads * c.head_dim * item
+        return item * sum(mixer.state for mixer in self.mixers)
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.checkpoint.fingerprint} {self.spec.quantization} {self.layers} layers"
+        return f"{self.source.fingerprint} {self.spec.quantization} {self.layers} layers"
 
     def __str__(self) -> str:
         spec = self.spec
@@ -78,4 +80,8 @@ class Placement:
 
     @property
     def _embedding(self) -> int:
-        return int(self.checkpoint.vocabulary * self.checkpoint.config.hidden_size)
+        return self.source.architecture.vocabulary * self.source.architecture.width
+
+    @property
+    def _depth(self) -> float:
+        return self.layers / len(self.source.architecture.layers)

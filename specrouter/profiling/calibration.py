@@ -88,8 +88,8 @@ def _latency(model: Model, measured: list[float]) -> Latency:
     curve += [curve[-1] + per_row * (rows - timed[-1]) for rows in ROWS[len(curve) :]]
     # Until long contexts are observed: KV is read as fast as weights are, and attention's float32
     # products take twice as long as those of the weights.
-    placement, c = model.placement, model.placement.checkpoint
-    products = 2 * placement.layers * c.heads * c.head_dim
+    placement = model.placement
+    products = 2 * sum(mixer.heads * mixer.head_dim for mixer in placement.mixers)
     return Latency(
         curve,
         per_context=curve[0] * placement.kv_bytes / placement.read_bytes,

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from specrouter import EngineError
+from specrouter.backends.opening import open_pool
 from specrouter.engine.policy import Policy, parse_speculation
 from specrouter.engine.reports import chain_report
 from specrouter.intake.checks import build_request
-from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.routing.agreement import Agreement, Average
 from tests import tiny
@@ -99,7 +99,9 @@ def test_a_stop_inside_an_accepted_block_ends_the_answer_there(pool, cut):
 
 
 def test_an_answer_can_fill_the_context_and_all_the_pages(folder):
-    pool = Pool(choose_pool(None, str(folder / "big"), [str(folder / "near")]), max_model_len=64)
+    pool = open_pool(
+        choose_pool(None, str(folder / "big"), [str(folder / "near")]), max_model_len=64
+    )
     outputs = tiny.Bench(pool, pages=4).run(
         *(ask(pool, max_tokens=None, speculation=NEAR) for _ in "ab")
     )
@@ -108,7 +110,7 @@ def test_an_answer_can_fill_the_context_and_all_the_pages(folder):
 
 def test_a_drafter_with_a_shorter_context_drops_out(folder, tmp_path):
     short = tiny.save(tiny.model(max_position_embeddings=60), tmp_path / "short")
-    pool = Pool(choose_pool(None, str(folder / "big"), [str(short)]))
+    pool = open_pool(choose_pool(None, str(folder / "big"), [str(short)]))
     request = ask(pool, max_tokens=100, speculation={"chain": ["short", "big"], "lengths": [3]})
     [output] = tiny.Bench(pool).run(request)
     assert output.token_ids == alone(pool, max_tokens=100).token_ids

@@ -5,9 +5,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
-from specrouter.models.torch import kernel
-from specrouter.models.torch.attention import Terms
-from specrouter.models.torch.batch import Batch, Shape, pack
+from specrouter.backends.transformers import kernel
+from specrouter.backends.transformers.attention import Terms
+from specrouter.backends.transformers.batch import Batch, Shape, pack
 
 for capability, dtype, dim, tile, terms in (
     (90, torch.bfloat16, 128, 4, Terms(0.1, 0, 0.0, None)),

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+from specrouter.backends.opening import open_pool
+from specrouter.backends.transformers import graphs
 from specrouter.engine.request import Speculation
 from specrouter.intake.checks import build_request
 from specrouter.models.arrays import to_host
 from specrouter.models.executor import Span
-from specrouter.models.pool import Pool
 from specrouter.models.pool_file import ModelSpec, PoolSpec
-from specrouter.models.torch import graphs
 from tests import tiny
 
 pytest.importorskip("triton")
@@ -92,7 +92,7 @@ def test_a_pass_is_waited_for_once_whatever_the_batch_samples(tmp_path, rule):
     model = tiny.model()
     folders = [tiny.save(tiny.blurred(model, 0.05 * i, i), tmp_path / str(i)) for i in range(3)]
     target, *drafters = (ModelSpec(folder.name, str(folder)) for folder in folders)
-    pool = Pool(PoolSpec("pool", target, tuple(drafters), rule), backend="torch")
+    pool = open_pool(PoolSpec("pool", target, tuple(drafters), rule), backend="torch")
     waits, inside = [], []
 
     class Watched(torch.Tensor):
@@ -143,7 +143,7 @@ def test_a_pass_is_waited_for_once_whatever_the_batch_samples(tmp_path, rule):
 def test_a_target_spread_over_two_gpus_gives_what_generate_gives(tmp_path):
     model = tiny.model(num_hidden_layers=12)
     spec = ModelSpec("m", str(tiny.save(model, tmp_path)), device="cuda:0,cuda:1")
-    pool = Pool(PoolSpec("pool", spec))
+    pool = open_pool(PoolSpec("pool", spec))
     [output] = tiny.Bench(pool).run(build_request(pool, TOKENS, max_tokens=12, temperature=0))
     expected = model.generate(torch.tensor([TOKENS]), max_new_tokens=12, do_sample=False)
     assert output.token_ids == expected[0, len(TOKENS) :].tolist()

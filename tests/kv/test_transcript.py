@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from specrouter.backends.opening import open_pool
 from specrouter.kv.transcript import Branch, KvCache, Transcript
-from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.speculation.driver import Call
 from tests import tiny
@@ -113,7 +113,7 @@ def test_a_reservation_takes_every_page_or_none():
 def test_a_branch_gives_the_logits_and_the_kv_of_the_text_that_it_stands_for(
     folder, backend, position
 ):
-    model = Pool(choose_pool(None, str(folder / "big"), ()), backend=backend).models["big"]
+    model = open_pool(choose_pool(None, str(folder / "big"), ()), backend=backend).models["big"]
     same = np.array_equal if backend == "native" else partial(np.allclose, atol=1e-4)
     cache, branch = KvCache({"big": "big"}, 4), Branch(position, 99)
     transcript = Transcript(cache, range(14))

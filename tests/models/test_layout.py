@@ -6,10 +6,11 @@ from accelerate.utils import check_device_map
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from specrouter import SetupError
-from specrouter.models.checkpoint import Checkpoint, Tensor
-from specrouter.models.layout import Layout
+from specrouter.backends.layout import Layout
+from specrouter.backends.transformers.loading import spread
 from specrouter.models.pool_file import ModelSpec, PoolSpec
-from specrouter.models.torch.loading import spread
+from specrouter.models.sources.safetensors import Safetensors
+from specrouter.models.sources.source import Tensor
 
 GB = 10**9
 SHAPES = {"1b": (2048, 8192, 16, 32), "8b": (4096, 14336, 32, 32), "70b": (8192, 28672, 80, 64)}
@@ -35,8 +36,8 @@ def checkpoints(tmp_path_factory):
         with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
             weights = AutoModelForCausalLM.from_config(config).named_parameters()
             tensors = {key: Tensor(folder, "BF16", list(weight.shape)) for key, weight in weights}
-            patch.setattr(Checkpoint, "_list_tensors", lambda _, tensors=tensors: tensors)
-            found[name] = Checkpoint(str(folder))
+            patch.setattr(Safetensors, "_list_tensors", lambda _, tensors=tensors: tensors)
+            found[name] = Safetensors(str(folder))
     return found
 
 
@@ -102,7 +103,7 @@ def test_a_spread_model_gets_layers_by_its_shares_and_everything_has_a_place(che
     [placement] = lay_out(checkpoints, [14, 8], "8b").placements
     places = spread(placement)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(placement.checkpoint.config)
+        model = AutoModelForCausalLM.from_config(placement.source.config)
     check_device_map(model, places)
     second = [name for name, device in places.items() if device == "cuda:1"]
     assert second == [f"model.layers.{index}" for index in range(20, 32)]

@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from specrouter.models.checkpoint import Checkpoint
+from specrouter.backends.native import _core
+from specrouter.backends.native.executor import NativeExecutor, open_cpu
+from specrouter.backends.native.support import obstacle
 from specrouter.models.executor import Span
-from specrouter.models.native import _core
-from specrouter.models.native.executor import NativeExecutor, open_cpu
-from specrouter.models.native.support import obstacle
+from specrouter.models.sources.safetensors import Safetensors
 from tests import tiny
 
 every_set = pytest.mark.parametrize("instruction_set", _core.instruction_sets())
@@ -19,7 +19,7 @@ PAGES = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
 
 def load(folder, instruction_set, quantization="none", threads=2):
     cpu, _ = open_cpu(threads, instruction_set)
-    return NativeExecutor.load(Checkpoint(str(folder)), quantization, 32, cpu)
+    return NativeExecutor.load(Safetensors(str(folder)), quantization, 32, cpu)
 
 
 def error(logits, expected):
@@ -63,7 +63,7 @@ def test_logits_agree_with_transformers(tmp_path, instruction_set, dtype, shape)
 def test_each_family_agrees_with_transformers_and_keeps_its_bits(tmp_path, instruction_set, name):
     model = tiny.family(name).half()
     model.save_pretrained(tmp_path, max_shard_size="100KB")
-    assert obstacle(Checkpoint(str(tmp_path))) is None
+    assert obstacle(Safetensors(str(tmp_path))) is None
     executor = load(tmp_path, instruction_set)
     logits = executor.forward([tiny.span(TOKENS, 0, 150, PAGES)])
     assert error(logits, stock(AutoModelForCausalLM.from_pretrained(tmp_path), TOKENS)) < 0.005
@@ -73,7 +73,7 @@ def test_each_family_agrees_with_transformers_and_keeps_its_bits(tmp_path, instr
 
 @pytest.fixture(scope="module")
 def real():
-    checkpoint = Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
+    checkpoint = Safetensors("HuggingFaceTB/SmolLM2-135M-Instruct")
     text = "The lighthouse stood on a rock two miles from the shore, and its keeper rowed out "
     tokens = checkpoint.tokenizer.encode(text + "every Monday with bread, oil and the week's news.")
     return (
@@ -144,8 +144,8 @@ def test_a_page_spoilt_by_another_model_does_not_reach_later_rows(
     expected = executor.forward([tiny.span(TOKENS, 0, 5, PAGES)])
     broken.model.embed_tokens.weight.data[:] = torch.nan
     broken.save_pretrained(tmp_path)
-    spoiler = NativeExecutor.load(Checkpoint(str(tmp_path)), "none", 32, executor._cpu)
-    spoiler = NativeExecutor(spoiler._checkpoint, spoiler.weights, executor._store, executor._cpu)
+    spoiler = NativeExecutor.load(Safetensors(str(tmp_path)), "none", 32, executor._cpu)
+    spoiler = NativeExecutor(spoiler._source, spoiler.weights, executor._store, executor._cpu)
     assert np.isnan(spoiler.forward([tiny.span(TOKENS, 0, 16, PAGES)])).all()
     assert np.array_equal(executor.forward([tiny.span(TOKENS, 0, 5, PAGES)]), expected)
 

@@ -10,7 +10,8 @@ from specrouter import SetupError
 from specrouter.files import shipped
 from specrouter.intake.checks import build_request
 from specrouter.models import machine
-from specrouter.models.native import executor as native
+from specrouter.models.architecture import Rope
+from specrouter.models.families import llama
 from specrouter.models.pool_file import ModelSpec, choose_pool, read_pool
 from tests import tiny
 from tests.tiny import pool_of
@@ -163,7 +164,7 @@ def test_a_gated_model_says_how_to_get_in(monkeypatch):
 def test_everything_runs_on_torch_when_the_extension_is_missing(folder):
     script = (
         "import sys; sys.modules.update(dict.fromkeys("
-        "['specrouter.models.native._core', 'fastapi', 'pydantic', 'llguidance']))\n"
+        "['specrouter.backends.native._core', 'fastapi', 'pydantic', 'llguidance']))\n"
         "from specrouter import SpecRouter\n"
         f"router = SpecRouter(target='{folder}/big', drafts=['{folder}/near'])\n"
         "print({m['backend'] for m in router.profile()['models']}, end=' ')\n"
@@ -174,7 +175,7 @@ def test_everything_runs_on_torch_when_the_extension_is_missing(folder):
 
 
 def test_a_native_model_that_fails_its_check_falls_back_to_torch(folder, monkeypatch, caplog):
-    monkeypatch.setattr(native, "_rotation", lambda _: ([3.0] * 8, 1.0))
+    monkeypatch.setattr(llama, "_rope", lambda *_: Rope((3.0,) * 8))
     assert pool_of(folder / "big").models["big"].executor.backend == "torch"
     assert "big failed its check on the native back end" in caplog.text
     with pytest.raises(SetupError, match="its logits there differ"):

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, TorchAoConfig
 
 from specrouter import EngineError, SetupError, SpecRouter
+from specrouter.backends.opening import open_pool
+from specrouter.backends.transformers import attention, loading
 from specrouter.intake.checks import build_request
-from specrouter.models.checkpoint import Checkpoint
-from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool, read_pool
-from specrouter.models.torch import attention, loading
+from specrouter.models.sources.safetensors import Safetensors
 from tests import tiny
 
 TOKENS = list(range(5, 45))
@@ -19,7 +19,7 @@ TOKENS = list(range(5, 45))
 
 def pool_from(folder, text):
     (folder / "pool.toml").write_text(text)
-    return Pool(read_pool(folder / "pool.toml"))
+    return open_pool(read_pool(folder / "pool.toml"))
 
 
 def greedy(pool, speculation, prompt=TOKENS):
@@ -55,8 +55,8 @@ def test_each_family_gives_transformers_logits_and_its_greedy_text(tmp_path, nam
 
 
 def test_the_real_distilgpt2_drafts_for_gpt2():
-    pool = Pool(choose_pool("gpt2", None, ()))
-    model = AutoModelForCausalLM.from_pretrained(pool.checkpoint.folder)
+    pool = open_pool(choose_pool("gpt2", None, ()))
+    model = AutoModelForCausalLM.from_pretrained(pool.source.folder)
     prompt = pool.tokenizer.encode("The lighthouse stood on a rock two miles from", 99)
     logits = pool.models["gpt2"].forward([tiny.span(prompt, 0, len(prompt), [0])])
     np.testing.assert_allclose(logits, model(torch.tensor([prompt])).logits[0].detach(), atol=2e-3)
@@ -155,7 +155,7 @@ def test_the_context_ends_where_rope_would_depend_on_the_batch(tmp_path):
     }
     changes = {"rope_parameters": rope, "original_max_position_embeddings": 128}
     tiny.family("phi3", **changes).save_pretrained(tmp_path)
-    assert Checkpoint(str(tmp_path)).context == 128
+    assert Safetensors(str(tmp_path)).architecture.context == 128
 
 
 def test_running_out_of_memory_fails_only_the_request_that_does_not_fit(folder):

@@ -94,7 +94,7 @@ def tokenizer_routes(pool: Pool) -> APIRouter:
     def detokenize(body: DetokenizeBody) -> Any:
         if len(body.tokens) > most:
             raise RequestError(f"there are more than {most} tokens; send them in parts", "tokens")
-        check_tokens("tokens", body.tokens, pool.checkpoint.vocabulary)
+        check_tokens("tokens", body.tokens, pool.source.architecture.vocabulary)
         return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)}
 
     @routes.get("/tokenizer_info")

@@ -6,15 +6,15 @@ from functools import partial
 
 import torch
 
+from specrouter.backends import trust
+from specrouter.backends.transformers import attention
+from specrouter.backends.transformers.batch import Batch, exact_shape, pack
+from specrouter.backends.transformers.graphs import BUCKETS, Graphs, Recorder, cuda_recorder
+from specrouter.backends.transformers.kv_store import KvStore
+from specrouter.backends.transformers.loading import load_model
 from specrouter.errors import SetupError, first_line
-from specrouter.models import trust
 from specrouter.models.executor import Array, Span
 from specrouter.models.placement import Placement
-from specrouter.models.torch import attention
-from specrouter.models.torch.batch import Batch, exact_shape, pack
-from specrouter.models.torch.graphs import BUCKETS, Graphs, Recorder, cuda_recorder
-from specrouter.models.torch.kv_store import KvStore
-from specrouter.models.torch.loading import load_model
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ _MOST_EXPERT_ROWS = 2
 
 class TorchExecutor:
     backend = "torch"
+    promise = "up to rounding"
 
     def __init__(self, placement: Placement, store: KvStore) -> None:
         """Checks the model against stock transformers. That writes to KV page 0."""
@@ -32,14 +33,15 @@ class TorchExecutor:
         self.attend: attention.Attend = attention.attend_in_turn
         self.graphs: Graphs | None = None
         self._placement = placement
-        self._checkpoint = checkpoint = placement.checkpoint
+        self._source = source = placement.source
+        self._windows = [mixer.window for mixer in placement.mixers]
         try:
             self.model = load_model(placement)
             self._input_device = self.model.get_input_embeddings().weight.device
-            stock = trust.stock_logits(self.model, checkpoint.vocabulary)
+            stock = trust.stock_logits(self.model, source.architecture.vocabulary)
             if not self.model.is_backend_compatible():
                 raise ValueError(
-                    f"transformers cannot page the attention of {checkpoint.architecture}"
+                    f"transformers cannot page the attention of {source.architecture.family}"
                 )
             self.model.set_attn_implementation(attention.NAME)
             self._expect(stock, "its logits over paged KV differ, so it cannot be rolled back")
@@ -51,7 +53,7 @@ class TorchExecutor:
             ) from error
         except Exception as error:
             cause = first_line(error)
-            raise SetupError(f"cannot run {checkpoint.source} on torch: {cause}") from error
+            raise SetupError(f"cannot run {source.name} on torch: {cause}") from error
         if all(device.startswith("cuda") for device in placement.shares):
             alone = len(placement.shares) == 1
             self.accelerate(cuda_recorder(self._input_device) if alone else None)
@@ -60,14 +62,14 @@ class TorchExecutor:
         """Moves to the kernel and then to graphs, each only if it gives what came before it."""
 
         def use_kernel() -> None:
-            from specrouter.models.torch.kernel import attend_in_tiles
+            from specrouter.backends.transformers.kernel import attend_in_tiles
 
             self.attend = attend_in_tiles
 
         def use_graphs(record: Recorder) -> None:
-            context, tile = self._checkpoint.context, self._tile(_GRAPH_QUERIES)
+            context, tile = self._source.architecture.context, self._tile(_GRAPH_QUERIES)
             # In a graph, transformers may copy an expert's weights for each row that uses it.
-            most = _MOST_EXPERT_ROWS if self._checkpoint.expert_parameters else BUCKETS[-1]
+            most = _MOST_EXPERT_ROWS if self._source.expert_parameters else BUCKETS[-1]
             with torch.inference_mode():
                 self.graphs = Graphs(
                     self._run, record, self._input_device, context, self.store.spare, tile, most
@@ -88,7 +90,7 @@ class TorchExecutor:
         return logits.numpy() if logits.device.type == "cpu" else logits
 
     def _run(self, batch: Batch) -> torch.Tensor:
-        paging = attention.Paging(batch, self.store, self._checkpoint.windows, self.attend)
+        paging = attention.Paging(batch, self.store, self._windows, self.attend)
         output = self.model(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
@@ -100,11 +102,12 @@ class TorchExecutor:
         return logits
 
     def _tile(self, queries: int) -> int:
-        return max(1, queries * self._checkpoint.kv_heads // self._checkpoint.heads)
+        mixer = self._placement.mixers[0]
+        return max(1, queries * mixer.kv_heads // mixer.heads)
 
     def _try(self, name: str, switch: Callable[[], None]) -> bool:
         before = self.attend, self.graphs
-        expected = trust.our_logits(self.forward, self._checkpoint.vocabulary)
+        expected = trust.our_logits(self.forward, self._source.architecture.vocabulary)
         try:
             switch()
             self._expect(expected, "the logits differ")
@@ -117,6 +120,6 @@ class TorchExecutor:
         return True
 
     def _expect(self, expected: Array, otherwise: str) -> None:
-        ours = trust.our_logits(self.forward, self._checkpoint.vocabulary)
+        ours = trust.our_logits(self.forward, self._source.architecture.vocabulary)
         if not trust.agree(ours, expected, self._placement.spec.dtype):
             raise ValueError(otherwise)

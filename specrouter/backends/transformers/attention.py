@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from transformers import AttentionInterface
 
+from specrouter.backends.transformers.batch import Batch
+from specrouter.backends.transformers.kv_store import KvStore
 from specrouter.models.executor import PAGE_SIZE
-from specrouter.models.torch.batch import Batch
-from specrouter.models.torch.kv_store import KvStore
 
 NAME = "specrouter_paged"
 

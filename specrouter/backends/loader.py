@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from specrouter.backends import trust
+from specrouter.backends.native.support import is_built
 from specrouter.errors import SetupError
-from specrouter.models import trust
 from specrouter.models.executor import Executor
-from specrouter.models.native.support import is_built
 from specrouter.models.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Loader:
         torch.set_num_threads(threads)
         self.instruction_set = "no native kernels"
         if is_built():
-            from specrouter.models.native.executor import open_cpu
+            from specrouter.backends.native.executor import open_cpu
 
             self._cpu, self.instruction_set = open_cpu(threads, instruction_set)
 
@@ -55,25 +55,25 @@ class Loader:
         return executors
 
     def _torch(self, placement: Placement, pages: int, target: Any) -> Executor:
-        from specrouter.models.torch.executor import TorchExecutor
-        from specrouter.models.torch.kv_store import KvStore
+        from specrouter.backends.transformers.executor import TorchExecutor
+        from specrouter.backends.transformers.kv_store import KvStore
 
         return TorchExecutor(placement, target.store if target else KvStore(pages))
 
     def _native(self, placement: Placement, pages: int, target: Any) -> Executor:
-        from specrouter.models.native.executor import NativeExecutor
-        from specrouter.models.torch.loading import load_model
+        from specrouter.backends.native.executor import NativeExecutor
+        from specrouter.backends.transformers.loading import load_model
 
-        spec, checkpoint = placement.spec, placement.checkpoint
+        spec, source = placement.spec, placement.source
         if target:  # Its weights and its code have just been checked, as the target's.
             derived: Executor = target.derive(spec.quantization, spec.layers)
             return derived
-        executor = NativeExecutor.load(checkpoint, spec.quantization, pages, self._cpu)
+        executor = NativeExecutor.load(source, spec.quantization, pages, self._cpu)
         whole = load_model(replace(placement, spec=replace(spec, quantization="none")))
-        stock = trust.stock_logits(whole, checkpoint.vocabulary)
+        stock = trust.stock_logits(whole, source.architecture.vocabulary)
         precision = spec.dtype if spec.quantization == "none" else spec.quantization
         if not trust.agree(
-            trust.our_logits(executor.forward, checkpoint.vocabulary), stock, precision
+            trust.our_logits(executor.forward, source.architecture.vocabulary), stock, precision
         ):
             raise Distrusted(spec.name)
         return executor

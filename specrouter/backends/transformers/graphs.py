@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
+from specrouter.backends.transformers.batch import Batch, Shape, exact_shape, pack, packed_size
 from specrouter.models.executor import PAGE_SIZE, Span
-from specrouter.models.torch.batch import Batch, Shape, exact_shape, pack, packed_size
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)  # Rows. A larger pass is not bound by its launches.
 

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from specrouter.backends.transformers.attention import Terms
+from specrouter.backends.transformers.batch import Batch
 from specrouter.models.executor import PAGE_SIZE
-from specrouter.models.torch.attention import Terms
-from specrouter.models.torch.batch import Batch
 
 
 def attend_in_tiles(

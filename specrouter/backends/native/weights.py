@@ -1,12 +1,10 @@
 """Packs a checkpoint's weights for the native kernels."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from specrouter.errors import SetupError
-from specrouter.models.checkpoint import Checkpoint
-from specrouter.models.native import _core
-from specrouter.models.native.support import FORMATS
+from specrouter.backends.native import _core
+from specrouter.models.sources.source import FLOATS, Source
 
 
 class Layer(NamedTuple):
@@ -50,26 +48,16 @@ class Weights:
         return [*(part for part in parts if isinstance(part, _core.Matrix)), self.head]
 
 
-def pack(checkpoint: Checkpoint, quantization: str, cpu: _core.Cpu) -> Weights:
-    import torch
-    from safetensors import safe_open
-
-    def tensor(name: str) -> Any:
-        if name not in checkpoint.tensors:
-            raise SetupError(f"{checkpoint.source} lacks the tensor {name}; download it again")
-        # Opened for each tensor, so that the file's pages never pile up in this process.
-        with safe_open(checkpoint.tensors[name].file, "pt") as file:
-            return file.get_tensor(name)
-
+def pack(source: Source, quantization: str, cpu: _core.Cpu) -> Weights:
     def gains(name: str) -> list[float]:
-        return list(tensor(f"{name}.weight").tolist())
+        return list(source.floats(f"{name}.weight").tolist())
 
     def if_any(name: str) -> list[float]:
-        return list(tensor(name).tolist()) if name in checkpoint.tensors else []
+        return list(source.floats(name).tolist()) if name in source.tensors else []
 
     def matrix(*names: str) -> _core.Matrix:
-        parts = [tensor(f"{name}.weight").view(torch.uint8).numpy() for name in names]
-        stored = FORMATS[checkpoint.tensors[f"{names[0]}.weight"].dtype]
+        parts = [source.rows(f"{name}.weight") for name in names]
+        stored = FLOATS[source.tensor(f"{names[0]}.weight").dtype]
         bias = [number for name in names for number in if_any(f"{name}.bias")]
         return _core.Matrix(cpu, parts, _core.Format[stored], bias)
 
@@ -87,10 +75,13 @@ def pack(checkpoint: Checkpoint, quantization: str, cpu: _core.Cpu) -> Weights:
         ).quantised(quantization)
 
     embedding = matrix("model.embed_tokens")
-    tied = checkpoint.tied
+    tied = source.architecture.tied
     return Weights(
         embedding,
-        [layer(f"model.layers.{i}", window) for i, window in enumerate(checkpoint.windows)],
+        [
+            layer(f"model.layers.{i}", each.mixer.window)
+            for i, each in enumerate(source.architecture.layers)
+        ],
         gains("model.norm"),
         _quantised(embedding if tied else matrix("lm_head"), quantization),
         quantization,

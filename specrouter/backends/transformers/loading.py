@@ -1,10 +1,11 @@
 """Loads a transformers model where, and at the precision that, its placement says."""
 
+import copy
 from itertools import accumulate
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, TorchAoConfig
+from transformers import AutoModelForCausalLM, TorchAoConfig
 
 from specrouter.errors import SetupError
 from specrouter.models.placement import Placement
@@ -12,8 +13,7 @@ from specrouter.models.placement import Placement
 
 def load_model(placement: Placement) -> Any:
     """With transformers' plain attention, the only one that applies soft caps and sinks."""
-    spec, folder = placement.spec, placement.checkpoint.folder
-    config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    spec, config = placement.spec, copy.deepcopy(placement.source.config)
     options: dict[str, Any] = {"device_map": {"": placement.device}}
     if spec.layers:
         text = config.get_text_config()
@@ -24,16 +24,13 @@ def load_model(placement: Placement) -> Any:
         options["device_map"] = spread(placement)
     if spec.quantization != "none":
         options["quantization_config"] = TorchAoConfig(_recipe(spec.quantization, placement.device))
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
+    model, report = placement.source.pretrained(
         config=config,
         dtype=getattr(torch, spec.dtype),
         attn_implementation="eager",
-        use_safetensors=True,
         output_loading_info=True,
         **options,
     )
-    model, report = loaded
     for name in sorted(report["missing_keys"]):  # transformers would make it up.
         raise SetupError(f"it lacks the tensor {name}; download it again")
     return model.eval()
@@ -43,9 +40,7 @@ def spread(placement: Placement) -> dict[str, str]:
     """A device map that follows the shares. All but the layers go on the first device, so tokens
     go in and logits come out there."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(placement.checkpoint.folder)
-        )
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(placement.source.config))
     stacks = [(name, m) for name, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)]
     path, layers = max(stacks, key=lambda stack: _size(stack[1]))
     devices, steps = list(placement.shares), path.split(".")

@@ -2,8 +2,8 @@
 
 import torch
 
+from specrouter.backends.transformers.batch import Batch
 from specrouter.models.executor import PAGE_SIZE
-from specrouter.models.torch.batch import Batch
 
 
 class KvStore:

@@ -5,12 +5,12 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 
+from specrouter.backends.native.support import obstacle
 from specrouter.errors import SetupError
-from specrouter.models.checkpoint import Checkpoint
 from specrouter.models.executor import PAGE_SIZE
-from specrouter.models.native.support import obstacle
 from specrouter.models.placement import Placement
 from specrouter.models.pool_file import ModelSpec, PoolSpec
+from specrouter.models.sources.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Layout:
     def __init__(
         self,
         pool: PoolSpec,
-        checkpoints: Mapping[str, Checkpoint],
+        sources: Mapping[str, Source],
         free: Mapping[str, int],
         backend: str = "auto",
         distrusted: Container[str] = (),
@@ -35,7 +35,7 @@ class Layout:
         self._free = free
         self._room = {device: float(size - _working(device)) for device, size in free.items()}
         self._gpus = [device for device in free if device != "cpu"]
-        self._checkpoints = checkpoints
+        self._sources = sources
         self._backend = backend
         self._distrusted = distrusted  # Models that failed their check on the native back end.
 
@@ -81,17 +81,17 @@ class Layout:
         return asked or max(least, usual)
 
     def _place(self, spec: ModelSpec, near: Container[str] = ()) -> Placement:
-        checkpoint = self._checkpoints[spec.model]
-        if checkpoint.quantised and spec.quantization not in ("none", "auto"):
+        source = self._sources[spec.model]
+        if source.quantised and spec.quantization not in ("none", "auto"):
             raise SetupError(f"{spec.model} is already quantised; leave its quantization out")
         wanted = spec.backend if spec.backend != "auto" else self._backend
-        on_torch = _decided(spec, checkpoint, "torch")
+        on_torch = _decided(spec, source, "torch")
         if spec.device != "auto":
             devices = [self._known(device) for device in spec.device.split(",")]
         else:
             devices = ["cpu"] if wanted == "native" else self._choose_devices(on_torch, near)
 
-        why_not = obstacle(checkpoint, spec.dtype)
+        why_not = obstacle(source, spec.dtype)
         if devices != ["cpu"]:
             why_not = f"it is on {spec.device}"
         elif spec.name in self._distrusted:
@@ -100,7 +100,7 @@ class Layout:
             raise SetupError(f"{spec.name} cannot run natively: {why_not}; use the torch back end")
         if wanted == "auto" and why_not and devices == ["cpu"]:
             log.info("%s runs on torch, several times slower on a CPU: %s", spec.name, why_not)
-        chosen = on_torch if wanted == "torch" or why_not else _decided(spec, checkpoint, "native")
+        chosen = on_torch if wanted == "torch" or why_not else _decided(spec, source, "native")
         if _lacks_torchao(chosen):
             raise SetupError(f"quantising {spec.name} on torch needs torchao; pip install torchao")
         rooms = {device: max(self._room[device], 1) for device in devices}
@@ -122,14 +122,14 @@ class Layout:
     def _derive(self, spec: ModelSpec, target: Placement) -> Placement | None:
         """A drafter made from the target lies where the target's KV does."""
         spec = replace(spec, dtype=target.spec.dtype)
-        drafter = _decided(spec, target.checkpoint, target.spec.backend)
+        drafter = _decided(spec, target.source, target.spec.backend)
         if (spec.layers or 0) > target.layers:
             raise SetupError(f"{spec.name} asks for {spec.layers} layers of {target.layers}")
         if target.spec.quantization not in ("none", drafter.spec.quantization):
             raise SetupError(f"{spec.name} must have the quantization of its quantised target")
         if target.spec.backend == "torch":
             why_not = None
-            if len(target.shares) > 1 or target.checkpoint.quantised:
+            if len(target.shares) > 1 or target.source.quantised:
                 why_not = "the target is spread over several devices, or already quantised"
             elif target.device == "cpu" and drafter.spec.quantization != "none":
                 why_not = "on a CPU, torch runs quantised weights slower than whole ones"
@@ -160,14 +160,12 @@ class Layout:
         return name
 
 
-def _decided(spec: ModelSpec, checkpoint: Checkpoint, backend: str) -> Placement:
+def _decided(spec: ModelSpec, source: Source, backend: str) -> Placement:
     # torchao has no int6, and its quantised products do not make a small drafter faster.
     instead = {"auto": "int6"} if backend == "native" else {"auto": "none", "int6": "int8"}
     quantization = instead.get(spec.quantization, spec.quantization)
-    dtype = checkpoint.dtype if spec.dtype == "auto" else spec.dtype
-    return Placement(
-        replace(spec, backend=backend, quantization=quantization, dtype=dtype), checkpoint
-    )
+    dtype = source.dtype if spec.dtype == "auto" else spec.dtype
+    return Placement(replace(spec, backend=backend, quantization=quantization, dtype=dtype), source)
 
 
 def _lacks_torchao(placement: Placement) -> bool:

@@ -1,0 +1,1 @@
+"""Turns a transformers config into an architecture. Each family has a file."""

@@ -1,0 +1,51 @@
+"""Fetches a model's files from the Hugging Face hub, unless they are in a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from specrouter.errors import SetupError, first_line
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+def fetch_folder(source: str) -> Path:
+    """The model's folder, with all but the weights in it."""
+    from huggingface_hub import snapshot_download
+
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if source.startswith(("/", ".", "~")):
+        raise SetupError(f"there is no folder {source}; give a model's folder or a hub id")
+    repository, _, revision = source.partition("@")
+    with _explained(source):
+        return Path(
+            snapshot_download(repository, revision=revision or None, allow_patterns=_SMALL_FILES)
+        )
+
+
+def fetch_file(source: str, path: Path, snapshot: Path) -> None:
+    """On this thread, so that Ctrl-C need not wait for gigabytes. The file may not exist."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    if not Path(source).expanduser().is_dir():
+        with _explained(source), suppress(RemoteEntryNotFoundError):
+            name = path.relative_to(snapshot).as_posix()
+            hf_hub_download(source.partition("@")[0], name, revision=snapshot.name)
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError
+
+    try:
+        yield
+    except GatedRepoError as error:
+        raise SetupError(f"{source} is gated; accept its licence and set HF_TOKEN") from error
+    except Exception as error:
+        raise SetupError(
+            f"{source} is not a folder and could not be downloaded; check the name and the "
+            f"network ({first_line(error)})"
+        ) from error
