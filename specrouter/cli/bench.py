@@ -11,7 +11,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from specrouter.bench import workload
-from specrouter.bench.arms import arms_named
+from specrouter.bench.lineup import arms_named
 from specrouter.bench.results import Journal
 from specrouter.bench.run import run
 from specrouter.bench.summary import Row, cells, summarise
