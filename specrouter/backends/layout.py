@@ -15,9 +15,9 @@ from specrouter.models.sources.source import Source
 log = logging.getLogger(__name__)
 
 _CPU_WORKING_MEMORY, _GPU_WORKING_MEMORY = 256 << 20, 2 << 30  # Activations, logits and graphs.
-_USUAL_CPU_KV_MEMORY = 4 << 30
-_USUAL_CONTEXTS = 64
-_FEWEST_PAGES = 4
+_USUAL_CPU_KV_MEMORY = 4 << 30  # The prefix cache fills all that it is given.
+_USUAL_CONTEXTS = 64  # Twice the usual --max-running, so that half can be cached prefixes.
+_FEWEST_PAGES = 4  # With fewer, hardly a chat template fits.
 _FEWEST_GPU_TOKENS = 4096  # A GPU is chosen for a model only if it holds this much of its KV too.
 
 

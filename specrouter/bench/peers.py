@@ -17,7 +17,7 @@ from specrouter.errors import EngineError, SetupError
 from specrouter.models.pool import Pool
 from specrouter.models.sources.source import Source
 
-_SILENCE_S = 900
+_SILENCE_S = 900  # A peer on a CPU may read a batch of long prompts for minutes.
 
 
 class UrlArm:

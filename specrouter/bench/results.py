@@ -18,9 +18,8 @@ class Result:
     prompt_tokens: int
     text: str = ""
     tokens: int = 0
-    pieces: list[tuple[float, int]] = field(
-        default_factory=list
-    )  # Seconds from asking, and tokens.
+    # For each: seconds from asking, and tokens.
+    pieces: list[tuple[float, int]] = field(default_factory=list)
     accepted: int = 0
     rejections: int = 0
     error: str | None = None

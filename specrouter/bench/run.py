@@ -13,7 +13,7 @@ from specrouter.bench.results import Journal, Result, Turn
 from specrouter.bench.workload import Task, Traffic
 from specrouter.errors import first_line
 
-_WATCH_S = 0.2
+_WATCH_S = 0.2  # Between looks at memory. More would take time from the arm.
 
 
 def run(

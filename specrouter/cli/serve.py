@@ -12,7 +12,7 @@ import typer
 
 from specrouter.cli import flags
 from specrouter.cli.flags import option
-from specrouter.engine.options import Options
+from specrouter.engine.options import REQUEST_TIMEOUT_S, Options
 from specrouter.errors import EngineError, SetupError
 from specrouter.files import read_text
 from specrouter.library import SpecRouter
@@ -60,7 +60,7 @@ def serve(
     ] = None,
     request_timeout: Annotated[
         float, option("--request-timeout", "Seconds that a request may take.", min=0.001, max=1e7)
-    ] = 3600,
+    ] = REQUEST_TIMEOUT_S,
     drain_timeout: Annotated[
         float, option("--drain-timeout", "Seconds to finish requests on SIGTERM.", min=0, max=1e7)
     ] = 25,

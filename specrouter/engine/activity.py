@@ -7,7 +7,7 @@ from specrouter.names import Chain
 from specrouter.routing.cost import Load
 from specrouter.speculation.step import Step
 
-_STEPS = 256
+_STEPS = 256  # A few answers: enough to average over, and recent enough to be called active.
 
 
 class _Record(NamedTuple):

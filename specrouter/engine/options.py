@@ -9,6 +9,8 @@ from specrouter.errors import SetupError
 from specrouter.models.pool_file import BACKENDS
 from specrouter.routing.lengths import POLICIES
 
+REQUEST_TIMEOUT_S = 3600.0  # A whole context on a slow CPU.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:

@@ -4,7 +4,7 @@ from specrouter.engine.request import Request
 from specrouter.models.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"  # What a decoder gives for part of a UTF-8 character.
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = 4  # A UTF-8 character has at most four bytes, so at most four tokens.
 
 
 class TextStream:

@@ -12,8 +12,8 @@ from specrouter.models.tokenizer import Tokenizer
 from specrouter.sampling.grammar import MAX_FORCED_BYTES, Grammar, forces_too_much
 
 _LIGHT_S = 0.02  # About as long as tokenising a long prompt.
-_POLL_S = 0.05
-_REMEMBERED = 4096
+_POLL_S = 0.05  # How soon a trial notices that its client has left.
+_REMEMBERED = 4096  # Trials' times, at under 200 bytes each.
 
 _seconds: dict[bytes, float] = {}  # What each grammar's trial took, by digest.
 

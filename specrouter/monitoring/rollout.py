@@ -12,8 +12,8 @@ ARMS = ("speculative", "baseline")
 KEPT = 2000  # Requests of each arm.
 
 _GAPS = 16  # Times between tokens kept for a request, spread evenly over it.
-_RESAMPLES = 200
-_FEWEST_FOR_INTERVAL = 5
+_RESAMPLES = 200  # Five beyond each end of a 95% interval, and quick enough for a live page.
+_FEWEST_FOR_INTERVAL = 5  # Fewer requests have too few distinct resamples.
 _PERCENTILES = (50, 95, 99)
 
 

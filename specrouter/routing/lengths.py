@@ -15,8 +15,8 @@ POLICIES = ("confidence", "fixed", "dsde")
 
 _RUNNER_UP_TRUST = 0.9  # Some rejections are for tokens that the drafter never considered.
 _ROW_FLOOR = 0.01  # No row is free, even where the measured curve is flat. In target passes.
-_DSDE_LEAST, _DSDE_MOST = 2, 8
-_DSDE_DECAY = 0.85
+_DSDE_LEAST, _DSDE_MOST = 2, 8  # Longer drafts seldom pay on a CPU.
+_DSDE_DECAY = 0.85  # The weight of each older step, in its variances.
 
 
 class Guess(Protocol):

@@ -21,7 +21,7 @@ from specrouter.server.errors import Overtime, describe
 KEEP_ALIVE_S = 5  # Well under the 30 or 60 s after which proxies give up on a silent stream.
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-_GRACE_S = 5
+_GRACE_S = 5  # For a stream that ran out of time to send that error.
 # Their own, so that heavy grammars keep no other request from being tokenised.
 _COMPILERS = ThreadPoolExecutor(2, "specrouter-grammars")
 

@@ -9,6 +9,7 @@ from fastapi import APIRouter, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import Counter
 
+from specrouter.engine.options import REQUEST_TIMEOUT_S
 from specrouter.library import SpecRouter
 from specrouter.monitoring.metrics import PREFIX
 from specrouter.monitoring.settings import save_changes, starting_settings
@@ -19,8 +20,6 @@ from specrouter.server.apis.openai.routes import openai_routes, tokenizer_routes
 from specrouter.server.dashboard import dashboard_routes
 from specrouter.server.engines import Engines, OneEngine
 from specrouter.server.limits import BodyLimits
-
-REQUEST_TIMEOUT_S = 3600.0
 
 
 def create_app(

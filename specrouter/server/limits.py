@@ -15,7 +15,7 @@ MAX_CONTAINERS = 100_000  # Each array or object takes far more memory parsed th
 # Parsing and validating hold the GIL, and so every stream, for as long as these take.
 MAX_KEYS = 1 << 16
 MAX_VALUES = 1 << 20
-_UPLOAD_S = 60
+_UPLOAD_S = 60  # The largest body arrives within this at about 1 Mbit/s.
 _SMALL_BYTES = 1 << 16  # Looked over in less time than a thread takes to start.
 
 

@@ -19,7 +19,7 @@ from specrouter.models.placement import Placement
 log = logging.getLogger(__name__)
 
 _GRAPH_QUERIES, _EAGER_QUERIES = 16, 64  # In one tile of the kernel.
-_MOST_EXPERT_ROWS = 2
+_MOST_EXPERT_ROWS = 2  # In a graph, transformers may copy an expert's weights for each row.
 
 
 class TorchExecutor:
@@ -68,7 +68,6 @@ class TorchExecutor:
 
         def use_graphs(record: Recorder) -> None:
             context, tile = self._source.architecture.context, self._tile(_GRAPH_QUERIES)
-            # In a graph, transformers may copy an expert's weights for each row that uses it.
             most = _MOST_EXPERT_ROWS if self._source.expert_parameters else BUCKETS[-1]
             with torch.inference_mode():
                 self.graphs = Graphs(

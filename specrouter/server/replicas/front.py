@@ -26,7 +26,7 @@ from specrouter.server.replicas.balance import prefix_of, ranked
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 1
+_POLL_S = 1  # A guard's decision reaches every replica within about this.
 _ANSWER_S = 10  # A replica that is silent for this long counts as down.
 _FORWARDED = (
     "type",
