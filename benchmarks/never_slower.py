@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from benchmarks.arms import Race
+from benchmarks.race import Race
 from benchmarks.workload import by_kind, ratio
 from specrouter.engine.options import Options
 from specrouter.intake.checks import Prompt, build_request

@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from benchmarks.arms import Arm, Race
+from benchmarks.race import Entrant, Race
 from benchmarks.workload import by_kind, ratio
 from specrouter.engine.options import Options
 from specrouter.intake.checks import build_request
@@ -48,7 +48,7 @@ class Stopwatch:
 
         return timed
 
-    def attach(self, arm: Arm) -> list[float]:
+    def attach(self, arm: Entrant) -> list[float]:
         """A list that will hold, for each of the arm's rounds, its time inside the executors."""
         inside: list[float] = []
         run_round = arm.run_round
@@ -115,7 +115,7 @@ def main(
     print("auto's steps:", auto.metrics.report()["chains"])
 
 
-def _forecast(arm: Arm, context: int) -> tuple[float, float]:
+def _forecast(arm: Entrant, context: int) -> tuple[float, float]:
     """Before a request runs: its predicted milliseconds a token, and for its drafters' catch-up."""
     planner, chain = arm.scheduler.assigner.planner, tuple(arm.speculation["chain"])
     plan = planner.predict(

@@ -21,7 +21,9 @@ _SILENCE_S = 900  # A peer on a CPU may read a batch of long prompts for minutes
 
 
 class UrlArm:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, **fields: Any) -> None:
+        """`fields` go into every request."""
+        self._fields = fields
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise SetupError(f"{url} is not a URL like http://127.0.0.1:8080/v1")
@@ -45,6 +47,7 @@ class UrlArm:
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             # llama.cpp would otherwise filter, and keep prompts that our arms compute anew.
             **{"top_k": 0, "top_p": 1, "min_p": 0, "cache_prompt": False},
+            **self._fields,
         }
         usage, finished, heard = None, False, 0
         with self._open("/chat/completions" if chat else "/completions", body) as response:

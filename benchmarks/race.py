@@ -30,7 +30,7 @@ class _NeverCached(PagePool):
 
 
 @dataclass
-class Arm:
+class Entrant:
     scheduler: Scheduler
     speculation: Any
     seconds: list[float] = field(default_factory=list)  # For each batch, after its first round.
@@ -77,11 +77,11 @@ class Race:
         for owner in self._cache.pools.keys() - {pool.target}:
             self._cache.pools[owner] = _NeverCached(pool.pages)
 
-    def arm(self, speculation: Any = "auto", **options: Any) -> Arm:
+    def arm(self, speculation: Any = "auto", **options: Any) -> Entrant:
         profile = copy.deepcopy(self.profile)
-        return Arm(assemble(self.pool, self._cache, profile, Options(**options)), speculation)
+        return Entrant(assemble(self.pool, self._cache, profile, Options(**options)), speculation)
 
-    def run(self, arms: list[Arm], batch: list[Request]) -> None:
+    def run(self, arms: list[Entrant], batch: list[Request]) -> None:
         """Every arm answers the batch. Their answers must be identical."""
         warmer = self.arm("off")
         warmer.start([replace(request, max_tokens=1) for request in batch])
