@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from specrouter.backends.opening import open_pool
 from specrouter.models.pool_file import read_pool
 from tests import tiny
+from tests.gpu import conftest  # noqa: F401 (before any test's imports load Triton)
 
 settings.register_profile(
     "seeded",
