@@ -18,6 +18,16 @@ class Format(enum.Enum):
     int8 = 3
     int6 = 4
     int4 = 5
+    q4_1 = 6
+    q5_0 = 7
+    q5_1 = 8
+    iq4_nl = 9
+    q2_k = 10
+    q3_k = 11
+    q4_k = 12
+    q5_k = 13
+    q6_k = 14
+    iq4_xs = 15
 
 class Cpu:
     def __init__(self, threads: int, instruction_set: str, /) -> None: ...
@@ -30,6 +40,8 @@ class Matrix:
         self, cpu: Cpu, parts: Sequence[NDArray[np.uint8]], format: Format, bias: list[float], /
     ) -> None: ...
     def quantise(self, format: Format, /) -> Matrix: ...
+    def product(self, rows: list[float], /) -> list[float]: ...
+    def row(self, output: int, /) -> list[float]: ...
     @property
     def bytes(self) -> int: ...
     def stream(self) -> int: ...

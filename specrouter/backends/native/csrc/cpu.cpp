@@ -2,13 +2,15 @@
 
 #include "require.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 namespace specrouter {
 namespace isa {
-extern const Kernels portable, avx2, avx512, avx512_bf16, neon_dot;
+extern const Kernels portable, avx2, avx_vnni, avx512_bw, avx512, avx512_bf16, neon_dot;
 }
 
 namespace {
@@ -18,9 +20,15 @@ std::vector<const Kernels*> runnable() {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
   bool avx2 = HAS("avx2") && HAS("fma");  // Every CPU with both has F16C too.
-  bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
-  if (avx512 && HAS("avx512bf16")) found.push_back(&isa::avx512_bf16);
-  if (avx512) found.push_back(&isa::avx512);
+  bool wide = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  if (wide && HAS("avx512vnni") && HAS("avx512bf16")) found.push_back(&isa::avx512_bf16);
+  if (wide && HAS("avx512vnni")) found.push_back(&isa::avx512);
+  if (wide) found.push_back(&isa::avx512_bw);
+#if defined(HAS_AVX_VNNI_KERNELS)
+  unsigned features = 0, unused;  // Not every compiler's builtin knows this one.
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  if (avx2 && features >> 4 & 1) found.push_back(&isa::avx_vnni);
+#endif
   if (avx2) found.push_back(&isa::avx2);
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&isa::neon_dot);

@@ -7,34 +7,35 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "packing.h"
+
 namespace specrouter {
 
-enum class Format { float32, bfloat16, float16, int8, int6, int4 };
-
-constexpr int kBlock = 32;         // Inputs that share a quantisation scale; widths are multiples.
-constexpr int kPageSize = 16;      // Positions in a KV page.
-constexpr int kQueryTile = 6;      // Queries that share one read of the keys and values.
-constexpr int kScorePadding = 64;  // Floats that attention may write past a row of scores.
+constexpr int kWidestPanel = 32;      // Of any instruction set.
+constexpr int kPageSize = 16;         // Positions in a KV page.
+constexpr int kQueryTile = 6;         // Queries that share one read of the keys and values.
+constexpr int kScorePadding = 64;     // Floats that attention may write past a row of scores.
 constexpr int kPrefetchBytes = 8192;  // How far ahead of a stream of weights to ask for memory.
 
-// Weights are stored as [panel][block of inputs][word of inputs][output in the panel], so that a
-// product reads them as one stream. A quantised block starts with its float16 scales.
+// Weights are stored as [panel][span of inputs][word of inputs][output in the panel], so that a
+// product reads them as one stream.
 struct Layout {
   int panel;        // Outputs in a panel.
-  int block_bytes;  // Weights of one panel for one block of inputs.
-  int input_bytes;  // One row's block of inputs, once encoded.
-  int tile;         // The most rows that the registers hold.
+  int span;         // Inputs in a span.
+  int span_bytes;   // Weights of one panel for one span.
+  int input_bytes;  // One row's span of inputs, once encoded.
+  int tile;         // The most rows that share one read of the weights.
 };
 
-// A tile of encoded rows, stored as [block][row], times one panel.
+// A tile of encoded rows, stored as [span][row], times one panel.
 struct Product {
   const std::byte* weights;
   const std::byte* inputs;
-  int rows, blocks;
+  int rows, spans;
   float* out;
   size_t out_stride;
   bool accumulate;
-  const std::byte* prefetch;  // Advances by `prefetch_step` bytes per block.
+  const std::byte* prefetch;  // Advances by `prefetch_step` bytes per span.
   size_t prefetch_step;
 };
 
@@ -59,7 +60,7 @@ struct Kernels {
   const char* name;
   Layout (*layout)(Format);
   void (*quantise)(Format from, const std::byte* panel, Format to, std::byte* out, int blocks);
-  void (*encode)(Format, const float* row, int blocks, std::byte* out, size_t block_stride);
+  void (*encode)(Format, const float* row, int spans, std::byte* out, size_t span_stride);
   void (*multiply)(Format, const Product&);
   void (*attend)(const Attention&);
   void (*store)(const float* key, const float* value, int dim, uint16_t* head, int offset);

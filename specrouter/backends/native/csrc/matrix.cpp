@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstring>
 
+#include "half.h"
+#include "repack.h"
 #include "require.h"
 
 namespace specrouter {
@@ -22,8 +24,12 @@ void interleave(const std::byte* const* rows, int count, int width, size_t bytes
   }
 }
 
-float from_half(uint32_t bits) {
-  return std::bit_cast<float>((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+int inputs_in(size_t row_bytes, Format format) {
+  bool quantised = format >= Format::int8;
+  size_t unit = quantised ? stored_bytes(format) : format == Format::float32 ? 4 : 2;
+  require(unit > 0, "files do not hold this format");
+  require(row_bytes % unit == 0 && row_bytes < 1u << 26, "a matrix has an impossible width");
+  return int(row_bytes / unit) * (quantised ? packing(format).span : 1);
 }
 
 }  // namespace
@@ -33,39 +39,55 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Format format)
       format_(format),
       layout_(cpu_->kernels.layout(format)),
       outputs_(outputs),
-      blocks_(inputs / kBlock) {
+      spans_(inputs / layout_.span) {
   require(outputs > 0 && inputs > 0 && inputs % kBlock == 0,
           "a matrix needs outputs, and a multiple of 32 inputs");
   memory_ = Memory(bytes());
 }
 
-Matrix::Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows, int inputs,
-               Format format, std::vector<float> bias)
-    : Matrix(std::move(cpu), int(rows.size()), inputs, format) {
+Matrix::Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows,
+               size_t row_bytes, Format format, std::vector<float> bias)
+    : Matrix(std::move(cpu), int(rows.size()), inputs_in(row_bytes, format), format) {
   require(bias.empty() || bias.size() == rows.size(), "a bias needs a number for each output");
   bias_ = std::move(bias);
-  require(!quantised(), "a matrix is packed from floating-point weights");
   auto* pack = format == Format::float16 ? interleave<uint16_t> : interleave<uint32_t>;
   std::lock_guard lock(cpu_->busy);
   cpu_->threads.for_each(panels(), [&](int p, int) {
     int width = layout_.panel, first = p * width;
-    pack(&rows[first], std::min(width, outputs_ - first), width, panel_bytes() / width, panel(p));
+    int count = std::min(width, outputs_ - first);
+    if (!quantised()) return pack(&rows[first], count, width, row_bytes, panel(p));
+    for (int i = 0; i < count; ++i) repack(format, rows[first + i], {panel(p), width, i, spans_});
   });
 }
 
 Matrix::Matrix(const Matrix& source, Format format)
     : Matrix(source.cpu_, source.outputs_, source.inputs(), format) {
-  require(quantised() && !source.quantised(), "quantising goes from floating point to integers");
+  require(format >= Format::int8 && format <= Format::int4, "weights round to int8, int6 or int4");
   bias_ = source.bias_;
+  size_t width = layout_.panel, size = width * inputs();
+  Memory scratch;
+  float* all = scratch.reserve<float>(source.quantised() ? 2 * size * cpu_->threads.count() : 0);
   std::lock_guard lock(cpu_->busy);
-  cpu_->threads.for_each(panels(), [&](int p, int) {
-    cpu_->kernels.quantise(source.format_, source.panel(p), format, panel(p), blocks_);
+  cpu_->threads.for_each(panels(), [&](int p, int thread) {
+    if (!source.quantised()) {
+      return cpu_->kernels.quantise(source.format_, source.panel(p), format, panel(p), spans_);
+    }
+    float* own = all + 2 * size * thread;
+    const std::byte* rows[kWidestPanel];
+    for (size_t i = 0; i < width; ++i) {
+      source.unpack(int(p * width + i), own + i * inputs());
+      rows[i] = reinterpret_cast<std::byte*>(own + i * inputs());
+    }
+    auto* widened = reinterpret_cast<std::byte*>(own + size);
+    interleave<uint32_t>(rows, int(width), int(width), inputs() * sizeof(float), widened);
+    cpu_->kernels.quantise(Format::float32, widened, format, panel(p), spans_);
   });
 }
 
 void Matrix::unpack(int output, float* out) const {
   size_t width = layout_.panel, lane = output % width;
-  const std::byte* weights = panel(output / layout_.panel);
+  std::byte* weights = panel(output / layout_.panel);
+  if (quantised()) return dequantise(format_, {weights, layout_.panel, int(lane), spans_}, out);
   auto* halves = reinterpret_cast<const uint16_t*>(weights);
   for (int k = 0; k < inputs(); ++k) {
     if (format_ == Format::float32) {
@@ -82,12 +104,12 @@ void Matrix::encode(const float* values, int row, int rows, std::byte* encoded) 
   int tile = int((int64_t(row + 1) * tiles(rows) - 1) / rows);
   int first = first_row(tile, rows), height = first_row(tile + 1, rows) - first;
   std::byte* out = encoded + encoded_bytes(first) + (row - first) * layout_.input_bytes;
-  cpu_->kernels.encode(format_, values, blocks_, out, height * layout_.input_bytes);
+  cpu_->kernels.encode(format_, values, spans_, out, height * layout_.input_bytes);
 }
 
-void Matrix::multiply(const std::byte* encoded, int rows, float* out, bool accumulate) const {
+void Matrix::multiply(const std::byte* encoded, int rows, float* out, size_t stride,
+                      bool accumulate) const {
   int count = tiles(rows);
-  size_t stride = padded_outputs();
   cpu_->threads.for_each(panels(), [&](int p, int) {
     for (int tile = 0; tile < count; ++tile) {
       int first = first_row(tile, rows);
@@ -97,18 +119,33 @@ void Matrix::multiply(const std::byte* encoded, int rows, float* out, bool accum
       cpu_->kernels.multiply(format_, {.weights = panel(p),
                                        .inputs = encoded + encoded_bytes(first),
                                        .rows = first_row(tile + 1, rows) - first,
-                                       .blocks = blocks_,
+                                       .spans = spans_,
                                        .out = out + first * stride + p * layout_.panel,
                                        .out_stride = stride,
                                        .accumulate = accumulate,
                                        .prefetch = panel(p) + ahead,
-                                       .prefetch_step = size_t(layout_.block_bytes / count)});
+                                       .prefetch_step = size_t(layout_.span_bytes / count)});
     }
     int begin = p * layout_.panel, end = std::min(begin + layout_.panel, int(bias_.size()));
     for (int row = 0; row < rows && begin < end; ++row) {
       for (int i = begin; i < end; ++i) out[row * stride + i] += bias_[i];
     }
   });
+}
+
+std::vector<float> Matrix::product(const std::vector<float>& values) const {
+  require(!values.empty() && values.size() % inputs() == 0, "a product needs whole rows");
+  int rows = int(values.size() / inputs());
+  Memory encoded(encoded_bytes(rows));
+  std::vector<float> out(size_t(rows) * padded_outputs()), kept;
+  std::lock_guard lock(cpu_->busy);
+  for (int row = 0; row < rows; ++row)
+    encode(&values[size_t(row) * inputs()], row, rows, encoded.data());
+  multiply(encoded.data(), rows, out.data(), padded_outputs(), false);
+  for (auto row = out.begin(); row != out.end(); row += padded_outputs()) {
+    kept.insert(kept.end(), row, row + outputs_);
+  }
+  return kept;
 }
 
 uint32_t Matrix::stream() const {

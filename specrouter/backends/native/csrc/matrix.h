@@ -11,28 +11,32 @@ namespace specrouter {
 
 class Matrix {
  public:
-  // One pointer per output, each to `inputs` numbers in the floating-point `format`. The bias is
-  // empty, or has a number for each output.
-  Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows, int inputs,
+  // One pointer per output, each to `row_bytes` as files store `format`. The bias is empty, or has
+  // a number for each output.
+  Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows, size_t row_bytes,
          Format format, std::vector<float> bias);
-  // A copy of a floating-point matrix in an integer format.
+  // A copy that is rounded to int8, int6 or int4.
   Matrix(const Matrix& source, Format format);
 
   const Cpu* cpu() const { return cpu_.get(); }
-  int inputs() const { return blocks_ * kBlock; }
+  int inputs() const { return spans_ * layout_.span; }
   int outputs() const { return outputs_; }
   int padded_outputs() const { return panels() * layout_.panel; }
   size_t bytes() const { return panels() * panel_bytes(); }
   bool quantised() const { return format_ >= Format::int8; }
 
-  // One output's weights, from a floating-point matrix.
+  // One output's weights, exactly.
   void unpack(int output, float* out) const;
 
   // A product has two phases: each of its `rows` rows is encoded, and then all are multiplied.
-  // Rows of `out` are padded_outputs() apart. The caller holds the CPU.
-  size_t encoded_bytes(int rows) const { return size_t(rows) * blocks_ * layout_.input_bytes; }
+  // Each row of `out` gets padded_outputs(). The caller holds the CPU.
+  size_t encoded_bytes(int rows) const { return size_t(rows) * spans_ * layout_.input_bytes; }
   void encode(const float* values, int row, int rows, std::byte* encoded) const;
-  void multiply(const std::byte* encoded, int rows, float* out, bool accumulate) const;
+  void multiply(const std::byte* encoded, int rows, float* out, size_t stride,
+                bool accumulate) const;
+
+  // Both phases, for [row][input]. Returns [row][output].
+  std::vector<float> product(const std::vector<float>& values) const;
 
   // Reads every weight once, and returns a checksum.
   uint32_t stream() const;
@@ -41,7 +45,7 @@ class Matrix {
   Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Format format);
 
   int panels() const { return (outputs_ + layout_.panel - 1) / layout_.panel; }
-  size_t panel_bytes() const { return size_t(blocks_) * layout_.block_bytes; }
+  size_t panel_bytes() const { return size_t(spans_) * layout_.span_bytes; }
   std::byte* panel(int index) const { return memory_.data() + index * panel_bytes(); }
   int tiles(int rows) const { return (rows + layout_.tile - 1) / layout_.tile; }
   int first_row(int tile, int rows) const { return int(int64_t(tile) * rows / tiles(rows)); }
@@ -49,7 +53,7 @@ class Matrix {
   std::shared_ptr<Cpu> cpu_;
   Format format_;
   Layout layout_;
-  int outputs_, blocks_;
+  int outputs_, spans_;
   Memory memory_;
   std::vector<float> bias_;
 };

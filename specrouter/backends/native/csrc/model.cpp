@@ -15,18 +15,23 @@ Model::Model(std::shared_ptr<Cpu> cpu, Weights weights, std::shared_ptr<KvStore>
     return matrix->cpu() == cpu_.get() && size_t(matrix->outputs()) == outputs &&
            size_t(matrix->inputs()) == inputs;
   };
+  auto stack_fits = [&](const Stack& stack, size_t outputs) {
+    for (const auto& matrix : stack) {
+      if (!matrix || !fits(matrix, matrix->outputs(), width())) return false;
+      outputs -= matrix->outputs();
+    }
+    return outputs == 0;
+  };
   heads_ = w.layers[0].output->inputs() / store_->dim;
   require(heads_ > 0 && heads_ % store_->heads == 0, "query heads must be a multiple of KV heads");
   require(w.frequencies.size() * 2 == size_t(store_->dim), "one frequency per pair of dimensions");
-  require(!w.embedding->quantised() && fits(w.head, w.embedding->outputs(), width()) &&
-              w.final_norm.size() == width(),
+  require(fits(w.head, w.embedding->outputs(), width()) && w.final_norm.size() == width(),
           "the embedding, the final norm and the head do not fit together");
-  size_t qkv = query_width() + size_t(2) * store_->heads * store_->dim;
   size_t inner = w.layers[0].down->inputs();
   for (const Layer& layer : w.layers) {
     require(layer.attention_norm.size() == width() && layer.mlp_norm.size() == width() &&
-                fits(layer.qkv, qkv, width()) && fits(layer.output, width(), query_width()) &&
-                fits(layer.gate_up, 2 * inner, width()) && fits(layer.down, width(), inner),
+                stack_fits(layer.qkv, qkv_width()) && fits(layer.output, width(), query_width()) &&
+                stack_fits(layer.gate_up, 2 * inner) && fits(layer.down, width(), inner),
             "a layer's weights do not have the shapes of the model");
     require(layer.query_norm.size() == layer.key_norm.size() && layer.window >= 0 &&
                 (layer.key_norm.empty() || layer.key_norm.size() == size_t(store_->dim)),
@@ -37,28 +42,29 @@ Model::Model(std::shared_ptr<Cpu> cpu, Weights weights, std::shared_ptr<KvStore>
 std::unique_ptr<float[]> Model::forward(const std::vector<Span>& spans) {
   std::lock_guard lock(cpu_->busy);
   begin(spans);
-  size_t inner = weights_.layers[0].down->inputs();
+  size_t inner = weights_.layers[0].down->inputs(), mlp_stride = 2 * inner + kWidestPanel;
   float* hidden = hidden_.data<float>();
   float* qkv = qkv_.reserve<float>(rows_.size() * qkv_stride());
   float* mixed = mixed_.reserve<float>(rows_.size() * query_width());
-  float* gate_up = gate_up_.reserve<float>(rows_.size() * 2 * inner);
+  float* gate_up = gate_up_.reserve<float>(rows_.size() * mlp_stride);
 
   for (int index = 0, count = int(weights_.layers.size()); index < count; ++index) {
     const Layer& layer = weights_.layers[index];
-    project_normalised(*layer.qkv, layer.attention_norm, qkv);
+    project_normalised(layer.qkv, layer.attention_norm, qkv, qkv_stride());
     rotate_and_store(index);
     if (index == count - 1) keep_wanted_rows();
     attend(index);
-    project(*layer.output, hidden, true, [&](int row, int) { return mixed + row * query_width(); });
-    project_normalised(*layer.gate_up, layer.mlp_norm, gate_up);
-    project(*layer.down, hidden, true, [&](int row, int) {
-      float* gate = gate_up + row * 2 * inner;
+    project(*layer.output, hidden, width(), true,
+            [&](int row, int) { return mixed + row * query_width(); });
+    project_normalised(layer.gate_up, layer.mlp_norm, gate_up, mlp_stride);
+    project(*layer.down, hidden, width(), true, [&](int row, int) {
+      float* gate = gate_up + row * mlp_stride;
       cpu_->kernels.gate(gate, gate + inner, int(inner));
       return gate;
     });
   }
   std::unique_ptr<float[]> logits(new float[rows_.size() * logits_stride()]);
-  project_normalised(*weights_.head, weights_.final_norm, logits.get());
+  project_normalised({weights_.head}, weights_.final_norm, logits.get(), logits_stride());
   return logits;
 }
 
@@ -202,22 +208,28 @@ void Model::attend(int layer) {
 
 // Multiplies by `matrix` the rows that source(row, thread) gives.
 template <class Source>
-void Model::project(const Matrix& matrix, float* out, bool accumulate, const Source& source) {
+void Model::project(const Matrix& matrix, float* out, size_t stride, bool accumulate,
+                    const Source& source) {
   int rows = int(rows_.size());
   std::byte* encoded = encoded_.reserve<std::byte>(matrix.encoded_bytes(rows));
   cpu_->threads.for_each(
       rows, [&](int row, int thread) { matrix.encode(source(row, thread), row, rows, encoded); });
-  matrix.multiply(encoded, rows, out, accumulate);
+  matrix.multiply(encoded, rows, out, stride, accumulate);
 }
 
-void Model::project_normalised(const Matrix& matrix, const std::vector<float>& gain, float* out) {
+// Each matrix writes over the padding of the one before.
+void Model::project_normalised(const Stack& stack, const std::vector<float>& gain, float* out,
+                               size_t stride) {
   float* scratch = per_thread_.reserve<float>(cpu_->threads.count() * width());
-  project(matrix, out, false, [&](int row, int thread) {
-    float* normalised = scratch + thread * width();
-    cpu_->kernels.normalise(hidden_.data<float>() + row * width(), gain.data(), int(width()),
-                            weights_.epsilon, normalised);
-    return normalised;
-  });
+  for (const auto& matrix : stack) {
+    project(*matrix, out, stride, false, [&](int row, int thread) {
+      float* normalised = scratch + thread * width();
+      cpu_->kernels.normalise(hidden_.data<float>() + row * width(), gain.data(), int(width()),
+                              weights_.epsilon, normalised);
+      return normalised;
+    });
+    if (out) out += matrix->outputs();
+  }
 }
 
 }  // namespace specrouter

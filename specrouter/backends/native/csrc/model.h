@@ -9,9 +9,13 @@
 
 namespace specrouter {
 
+// Matrices whose outputs lie side by side. A file may hold each in another format.
+using Stack = std::vector<std::shared_ptr<Matrix>>;
+
 struct Layer {
   std::vector<float> attention_norm, mlp_norm;
-  std::shared_ptr<Matrix> qkv, output, gate_up, down;
+  Stack qkv, gate_up;
+  std::shared_ptr<Matrix> output, down;
   std::vector<float> query_norm, key_norm;  // Over each head. Both are empty, or neither.
   int window;                               // The positions that a row sees, or 0 for all.
 };
@@ -58,12 +62,15 @@ class Model {
   void keep_wanted_rows();
   void attend(int layer);
   template <class Source>
-  void project(const Matrix& matrix, float* out, bool accumulate, const Source& source);
-  void project_normalised(const Matrix& matrix, const std::vector<float>& gain, float* out);
+  void project(const Matrix& matrix, float* out, size_t stride, bool accumulate,
+               const Source& source);
+  void project_normalised(const Stack& stack, const std::vector<float>& gain, float* out,
+                          size_t stride);
 
   size_t width() const { return weights_.embedding->inputs(); }
   size_t query_width() const { return size_t(heads_) * store_->dim; }
-  size_t qkv_stride() const { return weights_.layers[0].qkv->padded_outputs(); }
+  size_t qkv_width() const { return query_width() + size_t(2) * store_->heads * store_->dim; }
+  size_t qkv_stride() const { return qkv_width() + kWidestPanel; }
 
   std::shared_ptr<Cpu> cpu_;
   Weights weights_;

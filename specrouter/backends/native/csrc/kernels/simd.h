@@ -12,19 +12,27 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace specrouter {
 namespace {
 
-// Tiles are as large as the register file allows.
+// These are as large as the register file allows. A quantised product holds a block's weights for
+// kHeld of a panel's vectors, and takes kAbreast rows past them at a time.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kPanelVectors = 2, kFloatTile = 12, kIntTile = 6, kAttentionVectors = 4;
+constexpr int kLanes = 16, kPanelVectors = 2, kFloatTile = 12, kAttentionVectors = 4;
+constexpr int kHeld = 2, kAbreast = 3;
+#elif defined(__AVXVNNI__)
+constexpr int kLanes = 8, kPanelVectors = 2, kFloatTile = 6, kAttentionVectors = 2;
+constexpr int kHeld = 1, kAbreast = 4;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kPanelVectors = 2, kFloatTile = 6, kIntTile = 4, kAttentionVectors = 2;
+constexpr int kLanes = 8, kPanelVectors = 2, kFloatTile = 6, kAttentionVectors = 2;
+constexpr int kHeld = 1, kAbreast = 2;
 #else
-constexpr int kLanes = 4, kPanelVectors = 4, kFloatTile = 6, kIntTile = 3, kAttentionVectors = 4;
+constexpr int kLanes = 4, kPanelVectors = 4, kFloatTile = 6, kAttentionVectors = 4;
+constexpr int kHeld = 2, kAbreast = 3;
 #endif
 constexpr int kPanel = kLanes * kPanelVectors;
 constexpr int kVectorBytes = 4 * kLanes;
@@ -33,6 +41,7 @@ constexpr int kLine = 64;
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
@@ -49,7 +58,7 @@ INLINE void save(void* to, T value) {
 }
 
 template <class T>
-INLINE T lesser(T a, T b) {
+INLINE constexpr T lesser(T a, T b) {
   return a < b ? a : b;
 }
 
@@ -92,55 +101,27 @@ INLINE float maximum(Floats v) {
   return reduce(v, [](Floats a, Floats b) { return greater(a, b); });
 }
 
-// fma(a, b, c) is a * b + c. The dot products add to each lane of `sum` the four products of that
-// lane's bytes: dot_int8 adds kInt8Offset to each weight first, dot_small takes weights in [0, 64).
+// fma(a, b, c) is a * b + c.
 #if defined(__AVX512F__)
 
-constexpr int kInt8Offset = 128;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 INLINE Halves narrow(Floats v) { return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, 0); }
-INLINE Ints dot_small(Ints sum, Ints w, Ints x) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
-}
-INLINE Ints dot_int8(Ints sum, Ints w, Ints x) { return dot_small(sum, w ^ ~0x7f7f7f7f, x); }
 
 #elif defined(__AVX2__)
 
-constexpr int kInt8Offset = 0;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 INLINE Halves narrow(Floats v) { return (Halves)_mm256_cvtps_ph(v, 0); }
-INLINE Ints dot_small(Ints sum, Ints w, Ints x) {
-  __m256i pairs = _mm256_maddubs_epi16((__m256i)w, (__m256i)x);
-  return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-}
-// The weight's sign moves to the input: an offset would saturate the 16-bit pairs.
-INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
-  return dot_small(sum, (Ints)_mm256_abs_epi8((__m256i)w),
-                   (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
-}
 
 #elif defined(__aarch64__)
 
-constexpr int kInt8Offset = 0;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats widen(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
 INLINE Halves narrow(Floats v) { return (Halves)vcvt_f16_f32(v); }
-INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
-  int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
-#if defined(__ARM_FEATURE_DOTPROD)
-  return vdotq_s32(sum, a, b);
-#else
-  int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
-  return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(a, b)));
-#endif
-}
-INLINE Ints dot_small(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
 
 #else
 
-constexpr int kInt8Offset = 0;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 // Both conversions are for finite values, and move the exponent's bias by a multiplication.
 INLINE Floats widen(Halves h) {
@@ -152,13 +133,6 @@ INLINE Halves narrow(Floats v) {
   Words rounded = (bits + 0xfff + (bits >> 13 & 1)) >> 13;
   return __builtin_convertvector(rounded | ((Words)v >> 16 & 0x8000), Halves);
 }
-INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
-  UNROLL for (int shift = 0; shift < 32; shift += 8) {
-    sum += ((Ints)((Words)w << shift) >> 24) * ((Ints)((Words)x << shift) >> 24);
-  }
-  return sum;
-}
-INLINE Ints dot_small(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
 
 #endif
 

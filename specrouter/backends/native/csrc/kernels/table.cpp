@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with ISA defined as its name.
 #include "attention.h"
 #include "product.h"
+#include "quantise.h"
 #include "rows.h"
 
 #define QUOTED(name) #name

@@ -1,0 +1,217 @@
+// A tile of rows times a panel of quantised weights.
+//
+// A block of weights is unpacked into registers once, and all the rows pass by it. So a further
+// row costs only its own products, and memory is read at an even pace while they are computed.
+#pragma once
+
+#include "formats.h"
+
+namespace specrouter {
+namespace {
+
+using Held = Ints[kQuads][kHeld];
+template <class Vector>
+using ByRow = Vector[kQuantisedTile][kPanelVectors];
+
+// Vector `v` of what lies at `place` in a span. Places are those of `Packing`.
+INLINE Words word_at(const std::byte* span, int place, int v) {
+  return load<Words>(span + place * kPanel + v * kVectorBytes);
+}
+
+INLINE Floats half_at(const std::byte* span, int place, int v) {
+  return widen(load<Halves>(span + place * kPanel + v * sizeof(Halves)));
+}
+
+INLINE Ints small_at(const std::byte* span, int place, int group, int v) {
+  return (Ints)(word_at(span, place + group / 4 * 4, v) << (24 - 8 * byte_of(group))) >> 24;
+}
+
+INLINE Ints small_pair_at(const std::byte* span, int place, int pair, int v) {
+  Words word = word_at(span, place + pair / 2 * 4, v);
+  return (Ints)((Shorts)(pair % 2 ? word : word << 8) >> 8);
+}
+
+template <Format F>
+INLINE void hold(const std::byte* span, int block, int first, Held& held) {
+  static constexpr Packing K = packing(F);
+  UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+    UNROLL for (int v = 0; v < kHeld; ++v) {
+      Words levels{};
+      int below = 0;
+      UNROLL for (int plane = 8; plane > 0; plane /= 2) {
+        if (!(K.bits & plane)) continue;
+        Words word = word_at(span, K.levels(block) + 4 * (below + quad * plane / 8), first + v);
+        int up = below - quad * plane % 8;
+        levels |= (up < 0 ? word >> -up : word << up) & 0x01010101u * ((1 << plane) - 1) << below;
+        below += plane;
+      }
+      Ints weights = K.table ? look_up((Ints)levels) : (Ints)levels;
+      held[quad][v] = K.is_signed() && kSignedOffset ? weights ^ ~0x7f7f7f7f : weights;
+    }
+  }
+}
+
+template <Format F>
+constexpr int kRun =
+    lesser(packing(F).group / 4, run(packing(F).is_signed() ? 128 : (1 << packing(F).bits) - 1));
+
+// Adds the products of one run of quads to the partial sums of `Rows` rows.
+template <Format F, int Rows, class Inputs>
+INLINE void add_run(const Held& held, int first, const Inputs* x, int block,
+                    Ints (&partials)[Rows][kHeld]) {
+  const int8_t* values = reinterpret_cast<const int8_t*>(x) + size_t(block) * kBlock;
+  UNROLL for (int quad = first; quad < first + kRun<F>; ++quad) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      Ints input = spread(values + r * sizeof *x + 4 * quad);
+      UNROLL for (int v = 0; v < kHeld; ++v) {
+        partials[r][v] =
+            pinned(extend<packing(F).is_signed()>(partials[r][v], held[quad][v], input));
+      }
+    }
+  }
+}
+
+// Calls body.operator()<Rows>(first row) until the rows are covered.
+template <class Body>
+INLINE void abreast(int rows, Body body) {
+  int row = 0;
+  for (; row + kAbreast <= rows; row += kAbreast) body.template operator()<kAbreast>(row);
+  if (row < rows) {
+    with_constant<kAbreast - 1>(rows - row,
+                                [&]<int Rows>() INLINED { body.template operator()<Rows>(row); });
+  }
+}
+
+// Formats with a float16 scale for each block.
+template <Format F>
+INLINE void add_short_span(const std::byte* w, const ShortInputs* x, int rows, int first,
+                           ByRow<Floats>& sums) {
+  static constexpr Packing K = packing(F);
+  Held held;
+  Floats scales[kHeld], minimums[kHeld];
+  hold<F>(w, 0, first, held);
+  UNROLL for (int v = 0; v < kHeld; ++v) {
+    scales[v] = half_at(w, 0, first + v);
+    minimums[v] = K.minimum ? -half_at(w, 2, first + v) : Floats{};
+  }
+  abreast(rows, [&]<int Rows>(int row) INLINED {
+    Ints dots[Rows][kHeld];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (Ints& dot : dots[r]) {
+        dot = K.minimum || !offset(K) ? Ints{} : spread(&x[row + r].correction);
+      }
+    }
+    UNROLL for (int quad = 0; quad < kQuads; quad += kRun<F>) {
+      Ints partials[Rows][kHeld] = {};
+      add_run<F>(held, quad, x + row, 0, kWidePartials ? dots : partials);
+      UNROLL for (int r = 0; r < Rows * !kWidePartials; ++r) {
+        UNROLL for (int v = 0; v < kHeld; ++v) {
+          dots[r][v] = add_scaled(dots[r][v], partials[r][v], as_factor(splat(1)));
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < kHeld; ++v) {
+        Floats& sum = sums[row + r][first + v];
+        Floats next = fma(to_floats(dots[r][v]), scales[v] * x[row + r].scale, sum);
+        sum = K.minimum ? fma(minimums[v], splat(x[row + r].sum), next) : next;
+      }
+    }
+  });
+}
+
+// In a long span the inputs share one scale, so the small scales apply as integers.
+template <Format F>
+INLINE void add_long_block(const std::byte* w, int block, const LongInputs* x, int rows, int first,
+                           ByRow<Ints>& totals) {
+  static constexpr Packing K = packing(F);
+  constexpr int kGroups = kBlock / K.group;
+  Held held;
+  Ints factors[kGroups][kHeld];
+  hold<F>(w, block, first, held);
+  UNROLL for (int g = 0; g < kGroups; ++g) {
+    UNROLL for (int v = 0; v < kHeld; ++v) {
+      factors[g][v] = as_factor(small_at(w, K.small_scales(), block * kGroups + g, first + v));
+    }
+  }
+  abreast(rows, [&]<int Rows>(int row) INLINED {
+    Ints dots[Rows][kHeld];
+    UNROLL for (int quad = 0; quad < kQuads; quad += kRun<F>) {
+      Ints partials[Rows][kHeld] = {};
+      add_run<F>(held, quad, x + row, block, partials);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int v = 0; v < kHeld; ++v) {
+          Ints& total = totals[row + r][first + v];
+          dots[r][v] =
+              add_scaled(quad ? dots[r][v] : total, partials[r][v], factors[4 * quad / K.group][v]);
+          if (quad + kRun<F> == kQuads) total = dots[r][v];
+        }
+      }
+    }
+  });
+}
+
+// Minimums and offsets each meet the sums of the inputs' groups. The totals end as zeros.
+template <Format F>
+INLINE void end_long_span(const std::byte* w, const LongInputs* x, int rows, int v,
+                          ByRow<Ints>& totals, ByRow<Floats>& sums) {
+  static constexpr Packing K = packing(F);
+  constexpr int kPairs = K.minimum || offset(K) ? K.groups() / 2 : 0;
+  Ints pairs[kPairs + 1];
+  UNROLL for (int i = 0; i < kPairs; ++i) {
+    pairs[i] = small_pair_at(w, K.minimum ? K.small_minimums() : K.small_scales(), i, v);
+  }
+  Floats scale = half_at(w, 0, v), minimum = K.minimum ? -half_at(w, 2, v) : Floats{};
+  for (int r = 0; r < rows; ++r) {
+    Ints lost{};
+    UNROLL for (int i = 0; i < kPairs; ++i) {
+      lost = dot_pairs(lost, pairs[i], spread(x[r].sums + 2 * i));
+    }
+    Floats whole = scale * to_floats(totals[r][v] - lost * offset(K));
+    if (K.minimum) whole = fma(minimum, to_floats(lost), whole);
+    sums[r][v] = fma(whole, splat(x[r].scale), sums[r][v]);
+    totals[r][v] = Ints{};
+  }
+}
+
+template <Format F>
+__attribute__((noinline)) void multiply_quantised(const Product& p) {
+  constexpr Layout kLayout = layout(F);
+  constexpr int kBlocks = kLayout.span / kBlock, kShare = kLayout.span_bytes / kBlocks;
+  const int rows = p.rows;
+  ByRow<Floats> sums;
+  ByRow<Ints> totals;
+  for (int r = 0; r < rows; ++r) {
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Floats{}, totals[r][v] = Ints{};
+  }
+  const std::byte *w = p.weights, *x = p.inputs, *ahead = p.prefetch;
+  for (int s = 0; s < p.spans; ++s) {
+    if constexpr (kBlocks == 1) {
+      prefetch(w, ahead, kShare);
+      for (int v = 0; v < kPanelVectors; v += kHeld) {
+        add_short_span<F>(w, reinterpret_cast<const ShortInputs*>(x), rows, v, sums);
+      }
+    } else {
+      auto* inputs = reinterpret_cast<const LongInputs*>(x);
+      _Pragma("GCC unroll 1") for (int b = 0; b < kBlocks; ++b) {
+        prefetch(w + b * kShare, ahead + b * p.prefetch_step / kBlocks, kShare);
+        for (int v = 0; v < kPanelVectors; v += kHeld) {
+          add_long_block<F>(w, b, inputs, rows, v, totals);
+        }
+      }
+      for (int v = 0; v < kPanelVectors; ++v) end_long_span<F>(w, inputs, rows, v, totals, sums);
+    }
+    w += kLayout.span_bytes;
+    x += rows * kLayout.input_bytes;
+    ahead += p.prefetch_step;
+  }
+  for (int r = 0; r < rows; ++r) {
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      float* out = p.out + r * p.out_stride + v * kLanes;
+      save(out, p.accumulate ? load<Floats>(out) + sums[r][v] : sums[r][v]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace specrouter

@@ -1,0 +1,122 @@
+#include "repack.h"
+
+#include "gguf_blocks.h"
+#include "half.h"
+
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace specrouter {
+namespace {
+
+// A lane's own bytes of one span.
+struct Cells {
+  std::byte* span;
+  size_t width, index;
+
+  template <class T>
+  void put(int place, T value) const {
+    std::memcpy(span + place * width + index * sizeof value, &value, sizeof value);
+  }
+
+  template <class T>
+  T get(int place) const {
+    T value;
+    std::memcpy(&value, span + place * width + index * sizeof value, sizeof value);
+    return value;
+  }
+
+  int8_t& small(int place, int group) const {
+    return reinterpret_cast<int8_t&>(
+        span[(place + group / 4 * 4) * width + index * 4 + byte_of(group)]);
+  }
+};
+
+// Calls body(quad, word, shift in the word, shift in the level, mask) for each plane of each quad.
+template <int Bits, class Body>
+inline void each_field(Body body) {
+  int below = 0;
+  UNROLL for (int plane = 8; plane > 0; plane /= 2) {
+    if (!(Bits & plane)) continue;
+    UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      body(quad, below + quad * plane / 8, quad * plane % 8, below,
+           0x01010101u * ((1 << plane) - 1));
+    }
+    below += plane;
+  }
+}
+
+template <Format F>
+void write_span(const Parts& p, Cells to) {
+  constexpr Packing K = packing(F);
+  to.put(0, p.scale);
+  if (K.minimum) to.put(2, p.minimum);
+  for (int g = 0; g < K.groups(); ++g) {
+    to.small(K.small_scales(), g) = p.small_scales[g];
+    if (K.minimum) to.small(K.small_minimums(), g) = p.small_minimums[g];
+  }
+  for (int block = 0; block < K.span / kBlock; ++block) {
+    uint32_t quads[kQuads], words[K.bits] = {};
+    std::memcpy(quads, p.levels + block * kBlock, kBlock);
+    each_field<K.bits>([&](int quad, int word, int in_word, int in_level, uint32_t mask) {
+      words[word] |= (quads[quad] >> in_level & mask) << in_word;
+    });
+    UNROLL for (int i = 0; i < K.bits; ++i) to.put(K.levels(block) + 4 * i, words[i]);
+  }
+}
+
+// Each product is exact in float32, so only the subtraction rounds.
+template <Format F>
+void widen_span(Cells from, float* out) {
+  constexpr Packing K = packing(F);
+  float scale = from_half(from.get<uint16_t>(0));
+  float minimum = K.minimum ? from_half(from.get<uint16_t>(2)) : 0;
+  for (int block = 0; block < K.span / kBlock; ++block) {
+    uint32_t quads[kQuads] = {};
+    each_field<K.bits>([&](int quad, int word, int in_word, int in_level, uint32_t mask) {
+      quads[quad] |= (from.get<uint32_t>(K.levels(block) + 4 * word) >> in_word & mask) << in_level;
+    });
+    int8_t levels[kBlock];
+    std::memcpy(levels, quads, kBlock);
+    for (int first = 0; first < kBlock; first += K.group, out += K.group) {
+      int g = (block * kBlock + first) / K.group;
+      float step = K.groups() ? scale * from.small(K.small_scales(), g) : scale;
+      float floor = K.groups() && K.minimum ? minimum * from.small(K.small_minimums(), g) : minimum;
+      for (int i = 0; i < K.group; ++i) {
+        int level = K.table ? kTable[levels[first + i]] : levels[first + i] - K.offset;
+        out[i] = step * level - floor;
+      }
+    }
+  }
+}
+
+template <Format F>
+Cells cells(Lane lane, size_t span) {
+  return {lane.panel + span * lane.width * packing(F).bytes(), size_t(lane.width),
+          size_t(lane.index)};
+}
+
+}  // namespace
+
+int stored_bytes(Format format) { return span_bytes_in_file(format); }
+
+void repack(Format format, const std::byte* stored, Lane to) {
+  with_format<Format::int8>(format, [&]<Format F>() {
+    if constexpr (constexpr size_t kBytes = span_bytes_in_file(F); kBytes > 0) {
+      for (int span = 0; span < to.spans; ++span) {
+        Parts parts{};
+        read_span<F>(reinterpret_cast<const uint8_t*>(stored) + span * kBytes, parts);
+        write_span<F>(parts, cells<F>(to, span));
+      }
+    }
+  });
+}
+
+void dequantise(Format format, Lane from, float* out) {
+  with_format<Format::int8>(format, [&]<Format F>() {
+    for (int span = 0; span < from.spans; ++span) {
+      widen_span<F>(cells<F>(from, span), out + size_t(span) * packing(F).span);
+    }
+  });
+}
+
+}  // namespace specrouter
