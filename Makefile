@@ -25,19 +25,20 @@ test-sanitized: .venv/installed
 	SANITIZED_CORE=$$(ls build/sanitized/specrouter/backends/native/_core*.so) \
 	    LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.sanitized --capture=sys \
-	    tests/models/test_native.py tests/kv tests/speculation/test_exactness.py -k "not real"
+	    tests/backends/test_native.py tests/backends/test_blocks.py tests/models/test_gguf.py \
+	    tests/kv tests/speculation/test_exactness.py -k "not real and not second_start"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/backends/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) tests/backends/*.cpp
 
 .venv/created:
 	$(PYTHON) -m venv .venv

@@ -32,13 +32,14 @@ def load_pool(spec: PoolSpec, options: Options) -> Pool:
         max_model_len=options.max_model_len,
         kv_memory=options.kv_memory,
         chat_template=options.chat_template,
+        memo=options.memo,
     )
 
 
 class SpecRouter:
     """A loaded pool and its engine. Calls from several threads share forward passes.
 
-    `pool` is a shipped pool's name or a pool file's path. `options` are the fields of `Options`.
+    `pool` is a shipped pool's name, a pool file or a model. `options` are the fields of `Options`.
     """
 
     def __init__(
@@ -47,17 +48,21 @@ class SpecRouter:
         *,
         target: str | Path | None = None,
         drafts: Sequence[str | Path] = (),
+        quantization: str | None = None,
         **options: Any,
     ) -> None:
         self.options = Options(**options)
         drafts = [drafts] if isinstance(drafts, str) else drafts
         if not isinstance(pool, PoolSpec):
             pool = choose_pool(
-                pool, None if target is None else str(target), list(map(str, drafts))
+                pool, None if target is None else str(target), list(map(str, drafts)), quantization
             )
         self.pool = load_pool(pool, self.options)
         profile = starting_profile(
-            self.pool, self.options.stored("profiles", self.pool.spec.name), self.options.profile
+            self.pool,
+            self.options.stored("profiles", self.pool.spec.name),
+            self.options.profile,
+            self.options.memo,
         )
         cache = KvCache(self.pool.kv_owners, self.pool.pages)
         self.engine = Engine(assemble(self.pool, cache, profile, self.options))

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from specrouter.backends.native.support import obstacle
 from specrouter.errors import SetupError
 from specrouter.models.executor import PAGE_SIZE
-from specrouter.models.placement import Placement
+from specrouter.models.placement import QUANTISED_BYTES, Placement
 from specrouter.models.pool_file import ModelSpec, PoolSpec
-from specrouter.models.sources.source import Source
+from specrouter.models.sources.source import Download, Source
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +18,9 @@ _CPU_WORKING_MEMORY, _GPU_WORKING_MEMORY = 256 << 20, 2 << 30  # Activations, lo
 _USUAL_CPU_KV_MEMORY = 4 << 30  # The prefix cache fills all that it is given.
 _USUAL_CONTEXTS = 64  # Twice the usual --max-running, so that half can be cached prefixes.
 _FEWEST_PAGES = 4  # With fewer, hardly a chat template fits.
+# A copy of the target agrees with it on nine tokens in ten. Above this share of its size, that
+# gains under a tenth.
+_PAYS = 0.7
 _FEWEST_GPU_TOKENS = 4096  # A GPU is chosen for a model only if it holds this much of its KV too.
 
 
@@ -71,6 +74,7 @@ class Layout:
                     f"not enough memory: on {device} the pool needs {(free - room) / 1e9:.1f} GB "
                     f"and its KV cache {kv / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free; "
                     "choose a smaller pool, or lower --kv-memory or --max-model-len"
+                    + "".join(f"; {p.spec.name} is {p}" for p in owners if "widened" in str(p))
                 )
             if device.startswith("cuda"):
                 usual = min(usual, int(0.9 * room // size))
@@ -82,7 +86,7 @@ class Layout:
 
     def _place(self, spec: ModelSpec, near: Container[str] = ()) -> Placement:
         source = self._sources[spec.model]
-        if source.quantised and spec.quantization not in ("none", "auto"):
+        if (source.quantised or source.in_blocks) and spec.quantization not in ("none", "auto"):
             raise SetupError(f"{spec.model} is already quantised; leave its quantization out")
         wanted = spec.backend if spec.backend != "auto" else self._backend
         on_torch = _decided(spec, source, "torch")
@@ -121,12 +125,14 @@ class Layout:
 
     def _derive(self, spec: ModelSpec, target: Placement) -> Placement | None:
         """A drafter made from the target lies where the target's KV does."""
-        spec = replace(spec, dtype=target.spec.dtype)
+        own = target.spec.quantization if spec.quantization == "none" else spec.quantization
+        spec = replace(spec, dtype=target.spec.dtype, quantization=own)
         drafter = _decided(spec, target.source, target.spec.backend)
         if (spec.layers or 0) > target.layers:
             raise SetupError(f"{spec.name} asks for {spec.layers} layers of {target.layers}")
-        if target.spec.quantization not in ("none", drafter.spec.quantization):
-            raise SetupError(f"{spec.name} must have the quantization of its quantised target")
+        if spec.automatic and drafter.read_bytes > _PAYS * target.read_bytes:
+            log.info("Leaving out %s: it would be too near the target's size to pay", spec.name)
+            return None
         if target.spec.backend == "torch":
             why_not = None
             if len(target.shares) > 1 or target.source.quantised:
@@ -163,6 +169,8 @@ class Layout:
 def _decided(spec: ModelSpec, source: Source, backend: str) -> Placement:
     # torchao has no int6, and its quantised products do not make a small drafter faster.
     instead = {"auto": "int6"} if backend == "native" else {"auto": "none", "int6": "int8"}
+    if source.in_blocks:
+        instead["auto"] = "none"
     quantization = instead.get(spec.quantization, spec.quantization)
     dtype = source.dtype if spec.dtype == "auto" else spec.dtype
     return Placement(replace(spec, backend=backend, quantization=quantization, dtype=dtype), source)
@@ -175,3 +183,20 @@ def _lacks_torchao(placement: Placement) -> bool:
 
 def _working(device: str) -> int:
     return _CPU_WORKING_MEMORY if device == "cpu" else _GPU_WORKING_MEMORY
+
+
+def check_downloads(
+    pool: PoolSpec, downloads: Mapping[str, Download], free: Mapping[str, int]
+) -> None:
+    """Refuses a pool that cannot fit, however it is placed, before its weights are fetched."""
+    least = 0.0
+    for spec in (spec for spec in (pool.target, *pool.drafters) if not spec.from_target):
+        size, parameters = downloads[spec.model]
+        each = QUANTISED_BYTES.get(spec.quantization.replace("auto", "int6"), 2)
+        as_stored = not parameters or (spec.quantization, spec.dtype) == ("none", "auto")
+        least += size if as_stored else parameters * each
+    if least > (room := sum(free.values())):
+        raise SetupError(
+            f"not enough memory: the pool needs over {least / 1e9:.1f} GB, but {room / 1e9:.1f} GB "
+            "is free; choose a smaller model or a smaller type. No weights were downloaded"
+        )

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from specrouter.backends import trust
 from specrouter.backends.native.support import is_built
 from specrouter.errors import SetupError
+from specrouter.memo import Memo, stamps
 from specrouter.models.executor import Executor
 from specrouter.models.placement import Placement
 
@@ -25,10 +25,9 @@ class Distrusted(Exception):
 class Loader:
     """Each back end is imported only if it is used: the native one may not have been built."""
 
-    def __init__(self, threads: int, instruction_set: str | None) -> None:
-        import torch
-
-        torch.set_num_threads(threads)
+    def __init__(self, threads: int, instruction_set: str | None, memo: Memo) -> None:
+        self._threads = threads
+        self._memo = memo
         self.instruction_set = "no native kernels"
         if is_built():
             from specrouter.backends.native.executor import open_cpu
@@ -44,7 +43,11 @@ class Loader:
             build = self._native if spec.backend == "native" else self._torch
             try:
                 with _quiet():
-                    executors[spec.name] = build(placement, pages, target)
+                    executors[spec.name] = build(placement, max(pages, len(trust.PAGES)), target)
+            except MemoryError:
+                if not target:
+                    raise
+                log.warning("Leaving out %s: there is not enough memory", spec.name)
             except SetupError as error:
                 broken = isinstance(error, trust.BrokenWeights)
                 if broken and placement is placements[-1]:
@@ -58,25 +61,39 @@ class Loader:
         from specrouter.backends.transformers.executor import TorchExecutor
         from specrouter.backends.transformers.kv_store import KvStore
 
+        self._start_torch()
         return TorchExecutor(placement, target.store if target else KvStore(pages))
 
     def _native(self, placement: Placement, pages: int, target: Any) -> Executor:
         from specrouter.backends.native.executor import NativeExecutor
-        from specrouter.backends.transformers.loading import load_model
 
         spec, source = placement.spec, placement.source
         if target:  # Its weights and its code have just been checked, as the target's.
             derived: Executor = target.derive(spec.quantization, spec.layers)
             return derived
         executor = NativeExecutor.load(source, spec.quantization, pages, self._cpu)
-        whole = load_model(replace(placement, spec=replace(spec, quantization="none")))
-        stock = trust.stock_logits(whole, source.architecture.vocabulary)
-        precision = spec.dtype if spec.quantization == "none" else spec.quantization
-        if not trust.agree(
-            trust.our_logits(executor.forward, source.architecture.vocabulary), stock, precision
-        ):
+        key = stamps(source.files), source.fingerprint, spec.quantization, self.instruction_set
+        if not self._memo.recall("check", key, lambda: self._check(executor, placement)):
             raise Distrusted(spec.name)
         return executor
+
+    def _check(self, executor: Executor, placement: Placement) -> bool:
+        from specrouter.backends.transformers.streaming import streaming_model
+
+        spec, source = placement.spec, placement.source
+        log.info("Checking %s against transformers, once", spec.name)
+        self._start_torch()
+        stock = trust.stock_logits(streaming_model(source), source)
+        # Products with GGUF's blocks round their inputs as those with int8 do.
+        stored = "int8" if source.in_blocks else spec.dtype
+        precision = stored if spec.quantization == "none" else spec.quantization
+        return trust.agree(trust.our_logits(executor.forward, source), stock, precision)
+
+    def _start_torch(self) -> None:
+        """It takes seconds to import, so only what needs it does."""
+        import torch
+
+        torch.set_num_threads(self._threads)
 
 
 @contextmanager

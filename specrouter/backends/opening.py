@@ -1,19 +1,25 @@
 """Makes a loaded pool of its description."""
 
 import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
-from specrouter.backends.layout import Layout
+from specrouter.backends.layout import Layout, check_downloads
 from specrouter.backends.loader import Distrusted, Loader
 from specrouter.errors import SetupError
+from specrouter.memo import Memo
 from specrouter.models import machine
 from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.pool import Model, Pool
 from specrouter.models.pool_file import PoolSpec
-from specrouter.models.sources.known import open_source
+from specrouter.models.sources.known import download_of, open_source
 from specrouter.models.sources.source import Source
 from specrouter.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_USEFUL_CONTEXT = 8192  # Beyond this, most users would sooner have the speed.
 
 
 def open_pool(
@@ -25,11 +31,13 @@ def open_pool(
     max_model_len: int | None = None,
     kv_memory: int | None = None,
     chat_template: str | None = None,
+    memo: Memo | None = None,
 ) -> Pool:
-    threads = threads or machine.cores()
-    loader = Loader(threads, instruction_set)
+    threads, memo = threads or machine.cores(), memo or Memo()
+    loader = Loader(threads, instruction_set, memo)
     names = dict.fromkeys(model.model for model in (spec.target, *spec.drafters))
-    sources = {name: open_source(name) for name in names}
+    check_downloads(spec, {name: download_of(name) for name in names}, _free_memory())
+    sources = {name: open_source(name, memo) for name in names}
     target = sources[spec.target.model]
     shape = target.architecture
     tokenizer = Tokenizer(target.tokenizer, shape.vocabulary, target.end_tokens, chat_template)
@@ -42,10 +50,14 @@ def open_pool(
         )
     wanted = max_model_len or shape.context
 
-    free, distrusted = {"cpu": machine.free_memory(), **machine.accelerators()}, set[str]()
+    free, distrusted = _free_memory(), set[str]()
+
+    def lay_out(pool: PoolSpec) -> tuple[Layout, int]:
+        layout = Layout(pool, sources, free, backend, distrusted)
+        return layout, layout.count_pages(wanted, kv_memory, fixed=bool(max_model_len))
+
     while True:
-        layout = Layout(spec, sources, free, backend, distrusted)
-        pages = layout.count_pages(wanted, kv_memory, fixed=bool(max_model_len))
+        layout, pages = _with_what_fits(spec, lay_out, wanted)
         try:
             executors = loader.load(layout.placements, pages)
             break
@@ -65,6 +77,26 @@ def open_pool(
     log.log(level, "KV memory holds %d tokens, and the context is %d%s", held, context, cause)
     where = f"{machine.processor()}, {loader.instruction_set}, {threads} threads"
     return Pool(spec, models, tokenizer, pages, context, where)
+
+
+def _free_memory() -> dict[str, int]:
+    return {"cpu": machine.free_memory(), **machine.accelerators()}
+
+
+def _with_what_fits(
+    spec: PoolSpec, lay_out: Callable[[PoolSpec], tuple[Layout, int]], context: int
+) -> tuple[Layout, int]:
+    """A drafter that nobody asked for may neither stop a start nor cost it a useful context."""
+    asked = replace(spec, drafters=tuple(each for each in spec.drafters if not each.automatic))
+    if asked == spec:
+        return lay_out(spec)
+    with suppress(SetupError):
+        whole, pages = lay_out(spec)
+        if pages * PAGE_SIZE >= min(context, _USEFUL_CONTEXT) or pages >= lay_out(asked)[1]:
+            return whole, pages
+    plain = lay_out(asked)
+    log.warning("Leaving out the target's int4 copy: there is not enough memory")
+    return plain
 
 
 def _check_vocabulary(drafter: Source, target: Source) -> None:

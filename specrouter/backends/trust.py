@@ -7,9 +7,11 @@ import numpy as np
 
 from specrouter.errors import SetupError
 from specrouter.models.arrays import to_host
-from specrouter.models.executor import Array, Span
+from specrouter.models.executor import PAGE_SIZE, Array, Span
+from specrouter.models.sources.source import Source
 
-_TOKENS, _KEPT = 12, 7
+PAGES = [2, 0, 1]  # Those that a check writes to. Out of order, as a request's are.
+_TOKENS = 40  # So that the verification crosses from the second page into the third.
 # How far logits may lie from stock's, relative to their spread, by the coarser of two precisions.
 # Wrong weights, positions or state put them about 1 apart.
 _TOLERANCES = {
@@ -26,32 +28,35 @@ class BrokenWeights(SetupError):
     """A model gives NaN or infinity whatever runs it."""
 
 
-def stock_logits(model: Any, vocabulary: int) -> Array:
+def stock_logits(model: Any, source: Source) -> Array:
     """What a transformers model gives for the rows that `our_logits` returns."""
     import torch
 
+    tokens, kept = _tokens(source)
     with torch.inference_mode():
-        tokens = torch.tensor([_tokens(vocabulary)], device=model.device)
-        logits = model(tokens, use_cache=False).logits[0, _KEPT:].float().cpu().numpy()
+        given = torch.tensor([tokens], device=model.get_input_embeddings().weight.device)
+        logits = model(given, use_cache=False).logits[0, kept:].float().cpu().numpy()
     if np.isfinite(logits).all():
         return logits
-    for name, weight in model.named_parameters():
-        if not weight.isfinite().all():
+    for name in source.tensors:
+        if not source.quantised and not np.isfinite(source.floats(name)).all():
             raise BrokenWeights(f"its tensor {name} holds NaN or infinity; download it again")
     raise BrokenWeights(f"its numbers overflow in {model.dtype}; give it another dtype")
 
 
-def our_logits(forward: Callable[[Sequence[Span]], Array], vocabulary: int) -> Array:
-    """A prompt with a wrong end, a rollback, a verification and a single row, all in page 0."""
+def our_logits(forward: Callable[[Sequence[Span]], Array], source: Source) -> Array:
+    """A prompt with a wrong end, a rollback, a verification and a single row."""
 
     def run(tokens: list[int], start: int, wanted: int) -> Array:
         places = list(range(start, start + len(tokens)))
-        return to_host([forward([Span(tokens, places, places, [0], wanted)])])[0]
+        slots = [PAGES[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in places]
+        pages = PAGES[: places[-1] // PAGE_SIZE + 1]
+        return to_host([forward([Span(tokens, places, slots, pages, wanted)])])[0]
 
-    tokens = _tokens(vocabulary)
-    run(tokens[:_KEPT] + tokens[:3], 0, 0)
-    verified = run(tokens[_KEPT:-1], _KEPT, _TOKENS - 1 - _KEPT)
-    return np.concatenate([verified, run(tokens[-1:], _TOKENS - 1, 1)])
+    tokens, kept = _tokens(source)
+    run((tokens[:kept] + tokens[:3])[: len(tokens)], 0, 0)
+    verified = run(tokens[kept:-1], kept, len(tokens) - 1 - kept)
+    return np.concatenate([verified, run(tokens[-1:], len(tokens) - 1, 1)])
 
 
 def agree(ours: Array, expected: Array, precision: str) -> bool:
@@ -59,6 +64,8 @@ def agree(ours: Array, expected: Array, precision: str) -> bool:
     return bool(error.mean() < _TOLERANCES[precision])
 
 
-def _tokens(vocabulary: int) -> list[int]:
-    """Low ids, which are common tokens: models are steadiest on those."""
-    return [min(vocabulary, 2000) * (place + 2) // (_TOKENS + 2) for place in range(_TOKENS)]
+def _tokens(source: Source) -> tuple[list[int], int]:
+    """Low ids, on which models are steadiest, and how many of them are the prompt."""
+    count = max(2, min(_TOKENS, source.architecture.context))
+    common = min(source.architecture.vocabulary, 2000)
+    return [common * (place + 2) // (count + 2) for place in range(count)], 3 * (count - 1) // 4

@@ -37,6 +37,7 @@ def bench(
     pool: flags.Pool = None,
     target: flags.Target = None,
     draft: flags.Drafts = None,
+    quantization: flags.Quantization = None,
     prompts: flags.Prompts = None,
     out: Annotated[Path, option("--out", "A folder for the results. A run there goes on.")] = Path(
         "bench-results"
@@ -85,6 +86,7 @@ def bench(
         pool,
         target=target,
         drafts=draft or (),
+        quantization=quantization,
         threads=threads,
         backend=backend,
         instruction_set=instruction_set,

@@ -8,7 +8,9 @@ import typer
 
 from specrouter.errors import SetupError
 
-POOL_HELP = "A shipped pool (such as smollm2, the default) or a pool file."
+POOL_HELP = (
+    "A shipped pool (such as smollm2, the default), a pool file, or a model as for --target."
+)
 
 
 def option(name: str, description: str, **settings: Any) -> Any:
@@ -18,9 +20,13 @@ def option(name: str, description: str, **settings: Any) -> Any:
 
 Pool = Annotated[str | None, typer.Argument(help=POOL_HELP, envvar="SPECROUTER_POOL")]
 Target = Annotated[
-    str | None, option("--target", "Instead of a pool: the model to serve, a hub id or a folder.")
+    str | None,
+    option("--target", "Instead of a pool: a GGUF file, owner/repo:Q4_K_M, a hub id or a folder."),
 ]
 Drafts = Annotated[list[str] | None, option("--draft", "A drafter for --target. Repeatable.")]
+Quantization = Annotated[
+    str | None, option("--quantization", "int8, int6 or int4, for a target that is not quantised.")
+]
 Threads = Annotated[int | None, option("--threads", "CPU threads. By default, one for each core.")]
 Backend = Annotated[str, option("--backend", "auto, native or torch.")]
 InstructionSet = Annotated[

@@ -23,6 +23,7 @@ def generate(
     pool: Annotated[str | None, option("--pool", flags.POOL_HELP)] = None,
     target: flags.Target = None,
     draft: flags.Drafts = None,
+    quantization: flags.Quantization = None,
     max_tokens: Annotated[
         int | None, option("--max-tokens", "By default, until the answer ends.", min=1)
     ] = None,
@@ -41,6 +42,7 @@ def generate(
         pool,
         target=target,
         drafts=draft or (),
+        quantization=quantization,
         threads=threads,
         backend=backend,
         instruction_set=instruction_set,

@@ -40,6 +40,7 @@ def profile(
     pool: flags.Pool = None,
     target: flags.Target = None,
     draft: flags.Drafts = None,
+    quantization: flags.Quantization = None,
     prompts: flags.Prompts = None,
     out: Annotated[Path | None, option("--out", "By default, where `serve` will find it.")] = None,
     max_prompts: Annotated[int, option("--max-prompts", "A longer file is sampled.", min=1)] = 16,
@@ -56,7 +57,7 @@ def profile(
     options = Options(
         threads=threads, backend=backend, instruction_set=instruction_set, state_dir=state_dir
     )
-    spec = choose_pool(pool, target, draft or ())
+    spec = choose_pool(pool, target, draft or (), quantization)
     samples = read_prompts(prompts or BUILT_IN)
     if len(samples) > max_prompts:
         samples = random.Random(0).sample(samples, max_prompts)

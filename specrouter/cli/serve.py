@@ -26,6 +26,7 @@ def serve(
     pool: flags.Pool = None,
     target: flags.Target = None,
     draft: flags.Drafts = None,
+    quantization: flags.Quantization = None,
     host: Annotated[str, option("--host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("--port", "The port to listen on.", min=0, max=65535)] = 8000,
     threads: flags.Threads = None,
@@ -93,7 +94,7 @@ def serve(
     configure_logs(log_format, log_steps)
     if not api_key and "SPECROUTER_API_KEY" in os.environ:  # typer would split it at its spaces.
         api_key = [os.environ["SPECROUTER_API_KEY"]]
-    spec, names = choose_pool(pool, target, draft or ()), served_model_name or ()
+    spec, names = choose_pool(pool, target, draft or (), quantization), served_model_name or ()
     options = Options(
         threads=threads,
         backend=backend,

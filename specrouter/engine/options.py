@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specrouter.errors import SetupError
+from specrouter.memo import Memo
 from specrouter.models.pool_file import BACKENDS
 from specrouter.routing.lengths import POLICIES
 
@@ -50,5 +51,13 @@ class Options:
 
     def stored(self, kind: str, pool: str) -> Path:
         """Where a pool's "profiles" and its "admin" settings are kept."""
+        return self._state / kind / f"{pool.replace('/', '-')}.json"
+
+    @property
+    def memo(self) -> Memo:
+        return Memo(self._state / "remembered")
+
+    @property
+    def _state(self) -> Path:
         home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-        return Path(self.state_dir or home / "specrouter") / kind / f"{pool.replace('/', '-')}.json"
+        return Path(self.state_dir or home / "specrouter")

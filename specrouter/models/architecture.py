@@ -1,6 +1,7 @@
 """What a model computes, layer by layer. Back ends and memory planning all read this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,16 @@ class Architecture:
     norm_epsilon: float = 0.0
     # What this leaves out, if anything. Then it gives only shapes, and transformers runs the model.
     gap: str = ""
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+
+        def layer(mixer: Any, feed_forward: Any) -> Layer:
+            rope = mixer["rope"]
+            rope = rope and Rope(tuple(rope["frequencies"]), rope["amplitude"])
+            return Layer(
+                Attention(**mixer | {"rope": rope}), feed_forward and GatedMlp(**feed_forward)
+            )
+
+        return replace(cls(**fields), layers=tuple(layer(**each) for each in fields["layers"]))

@@ -4,11 +4,13 @@ import math
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_GPU_DRIVERS = ("nvidiactl", "kfd", "dxg", "nvmap")  # NVIDIA, AMD, WSL and Jetson.
 
 
 def cores() -> int:
@@ -31,6 +33,8 @@ def free_memory() -> int:
 
 def accelerators() -> dict[str, int]:
     """Each one's free bytes, by its torch name."""
+    if sys.platform == "linux" and not any(Path("/dev", name).exists() for name in _GPU_DRIVERS):
+        return {}  # Importing torch to be told so would take seconds.
     import torch
 
     if torch.backends.mps.is_available():
@@ -40,9 +44,11 @@ def accelerators() -> dict[str, int]:
 
 
 def device_name(device: str) -> str:
+    if "cuda" not in device:
+        return device
     import torch
 
-    return f"{device} ({torch.cuda.get_device_name(device)})" if "cuda" in device else device
+    return f"{device} ({torch.cuda.get_device_name(device)})"
 
 
 def processor() -> str:

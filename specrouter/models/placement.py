@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from specrouter.models.architecture import Attention
 from specrouter.models.pool_file import ModelSpec
-from specrouter.models.sources.source import Source
+from specrouter.models.sources.source import BLOCKS, FLOATS, Source
 
-_QUANTISED_BYTES = {"int8": 34 / 32, "int6": 26 / 32, "int4": 18 / 32}  # Per weight, with scales.
+QUANTISED_BYTES = {"int8": 34 / 32, "int6": 26 / 32, "int4": 18 / 32}  # Per weight, with scales.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Placement:
         """The weights that a pass reads."""
         if self.source.quantised:
             return self.source.stored_bytes
-        each = _QUANTISED_BYTES.get(self.spec.quantization, self._item_bytes)
+        each = QUANTISED_BYTES.get(self.spec.quantization, self._weight_bytes)
         if self.spec.backend == "native" or self.spec.quantization == "none":
             return self.parameters * each
         # torchao has wider scales, and leaves the head and any experts whole.
@@ -57,7 +57,7 @@ class Placement:
         own_embedding = (
             not c.architecture.tied or (quantised and self.spec.backend == "native")
         ) and not c.quantised
-        return self.read_bytes + own_embedding * self._embedding * self._item_bytes
+        return self.read_bytes + own_embedding * self._embedding * self._weight_bytes
 
     @property
     def kv_bytes(self) -> int:
@@ -72,11 +72,24 @@ class Placement:
     def __str__(self) -> str:
         spec = self.spec
         precision = spec.dtype if spec.quantization == "none" else spec.quantization
+        if spec.quantization == "none" and self.source.in_blocks:
+            types = self.source.types
+            kept = spec.backend == "native"
+            precision = " and ".join(
+                dtype if kept and dtype in BLOCKS | FLOATS else f"{dtype} widened"
+                for dtype in types
+            )
         return f"{spec.backend} on {self.device}, {precision}, {self.read_bytes / 1e9:.2f} GB"
 
     @property
     def _item_bytes(self) -> int:
         return 4 if self.spec.dtype == "float32" else 2
+
+    @property
+    def _weight_bytes(self) -> float:
+        if self.spec.backend == "native":
+            return self.source.packed_bytes / self.source.parameters
+        return self._item_bytes
 
     @property
     def _embedding(self) -> int:

@@ -10,11 +10,15 @@ from typing import Any, NoReturn
 
 from specrouter.errors import SetupError
 from specrouter.files import read_text, shipped
+from specrouter.models.sources.gguf.locating import is_gguf, short_name
 from specrouter.names import RESERVED
 
 VERSION = 1
 DEFAULT_POOL = "smollm2"
 BACKENDS = ("auto", "native", "torch")
+QUANTIZATIONS = ("none", "int8", "int6", "int4")
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@.+)?")
 
 # Each key's type, or the words that it may be.
 _Keys = dict[str, type | tuple[str, ...]]
@@ -28,14 +32,14 @@ _POOL_KEYS: _Keys = {
 _TARGET_KEYS: _Keys = {
     "name": str,
     "model": str,
-    "quantization": ("none", "int8", "int6", "int4"),
+    "quantization": QUANTIZATIONS,
     "dtype": ("auto", "bfloat16", "float16", "float32"),
     "backend": BACKENDS,
     "device": str,
 }
 _DRAFTER_KEYS: _Keys = {
     **_TARGET_KEYS,
-    "quantization": ("none", "int8", "int6", "int4", "auto"),
+    "quantization": (*QUANTIZATIONS, "auto"),
     "from_target": bool,
     "layers": int,
 }
@@ -51,13 +55,14 @@ _KINDS = {
 @dataclass(frozen=True)
 class ModelSpec:
     name: str
-    model: str  # A hub id, with @revision if wanted, or a folder.
+    model: str  # A hub id, with @revision if wanted, a folder, a GGUF file or owner/repo:TYPE.
     quantization: str = "none"  # For a drafter, "auto" is whatever makes it fastest.
     backend: str = "auto"
     device: str = "auto"  # Or a torch device, or several joined by commas to spread it over them.
     dtype: str = "auto"
     from_target: bool = False  # Made from the target's weights, and reads the target's KV.
     layers: int | None = None  # With from_target: only this many, the first ones.
+    automatic: bool = False  # Nobody asked for it, so it is left out wherever it would not help.
 
 
 @dataclass(frozen=True)
@@ -68,13 +73,32 @@ class PoolSpec:
     rule: str = "shared-noise"
 
 
-def choose_pool(pool: str | Path | None, target: str | None, drafts: Sequence[str]) -> PoolSpec:
-    if target is None:
-        if drafts:
-            raise SetupError("--draft needs --target: name the model whose answers you want")
-        return read_pool(_find(str(pool or DEFAULT_POOL)))
-    if pool is not None:
+def choose_pool(
+    pool: str | Path | None,
+    target: str | None,
+    drafts: Sequence[str],
+    quantization: str | None = None,
+) -> PoolSpec:
+    """`pool` may name a model, which is then the target. `quantization` is the target's."""
+    if pool is not None and target is not None:
         raise SetupError("give either a pool or --target, not both")
+    if pool is not None and _is_model(str(pool)):
+        target = str(pool)
+    if target is None and drafts:
+        raise SetupError("--draft needs --target: name the model whose answers you want")
+    spec = (
+        _around(target, drafts)
+        if target is not None
+        else read_pool(_find(str(pool or DEFAULT_POOL)))
+    )
+    if quantization is None:
+        return spec
+    if quantization.lower() not in QUANTIZATIONS:
+        raise SetupError(f"--quantization is {quantization!r}; use {', '.join(QUANTIZATIONS)}")
+    return replace(spec, target=replace(spec.target, quantization=quantization.lower()))
+
+
+def _around(target: str, drafts: Sequence[str]) -> PoolSpec:
     served = ModelSpec(_default_name(target), target)
     drafters: list[ModelSpec] = []
     for draft in drafts:
@@ -82,7 +106,9 @@ def choose_pool(pool: str | Path | None, target: str | None, drafts: Sequence[st
         while name in (served.name, *RESERVED, *(drafter.name for drafter in drafters)):
             name += "-draft"
         drafters.append(ModelSpec(name, draft, "auto"))
-    copy = replace(served, name=f"{served.name}-int4", quantization="int4", from_target=True)
+    copy = replace(
+        served, name=f"{served.name}-int4", quantization="int4", from_target=True, automatic=True
+    )
     return PoolSpec(served.name, served, tuple(drafters or [copy]))
 
 
@@ -90,19 +116,32 @@ def read_pool(path: Path) -> PoolSpec:
     return _Reader(path).pool()
 
 
+def _shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("chains").glob("*.toml"))}
+
+
+def _is_model(name: str) -> bool:
+    path = Path(name).expanduser()
+    if name.lower() in _shipped() or name.lower().endswith(".toml"):
+        return False
+    return is_gguf(name) or path.is_dir() or (not path.exists() and bool(_HUB_ID.fullmatch(name)))
+
+
 def _find(pool: str) -> Path:
-    known = {path.stem: path for path in sorted(shipped("chains").glob("*.toml"))}
+    known = _shipped()
     if pool.lower() in known:
         return known[pool.lower()]
     if Path(pool).expanduser().is_file():
         return Path(pool).expanduser()
     raise SetupError(
         f"no pool or pool file named {pool!r}: use {', '.join(known)}, a TOML file's path, "
-        "or --target for a model"
+        "or a model: a GGUF file, a folder or a hub id"
     )
 
 
 def _default_name(model: str) -> str:
+    if is_gguf(model):
+        return short_name(model)
     folder = Path(model).expanduser()
     return folder.resolve().name if folder.is_dir() else Path(model.partition("@")[0]).name
 
@@ -156,9 +195,9 @@ class _Reader:
 
     def _model(self, table: dict[str, Any], heading: str) -> ModelSpec:
         if "model" not in table:
-            self._fail(f'a {heading} table lacks model = "..." (a hub id or a folder)')
+            self._fail(f'a {heading} table lacks model = "..." (a hub id, a folder or a file)')
         beside = self._path.parent / table["model"]
-        model = str(beside) if beside.is_dir() else table["model"]
+        model = str(beside) if beside.exists() else table["model"]
         device = "".join(table.get("device", "auto").lower().split())
         return ModelSpec(
             **{"name": _default_name(model), **table, "model": model, "device": device}

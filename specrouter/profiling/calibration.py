@@ -3,12 +3,14 @@
 import logging
 import time
 from collections import defaultdict
+from dataclasses import asdict
 from itertools import accumulate
 from pathlib import Path
 from statistics import median
 
 from specrouter.errors import SetupError
 from specrouter.files import shipped
+from specrouter.memo import Memo
 from specrouter.models import machine
 from specrouter.models.executor import PAGE_SIZE, Span
 from specrouter.models.pool import Model, Pool
@@ -32,7 +34,9 @@ def subject_of(pool: Pool) -> Subject:
     return Subject(fingerprints, pool.spec.rule, ", ".join([pool.machine, *places]))
 
 
-def starting_profile(pool: Pool, stored: Path, given: Path | None = None) -> Profile:
+def starting_profile(
+    pool: Pool, stored: Path, given: Path | None = None, memo: Memo | None = None
+) -> Profile:
     """`stored` is where the pool's own profile would be. One that is `given` must exist."""
     if given and not Path(given).is_file():
         raise SetupError(f"there is no profile at {given}; `specrouter profile` writes one")
@@ -45,7 +49,13 @@ def starting_profile(pool: Pool, stored: Path, given: Path | None = None) -> Pro
             break
         except SetupError as error:
             log.warning("%s. Rebuilding it as requests run; `specrouter profile` saves one.", error)
-    profile.latencies = profile.latencies or measure_latencies(pool)
+    if not profile.latencies:
+        timed = (memo or Memo()).recall(
+            "timings",
+            subject_of(pool),
+            lambda: {name: asdict(each) for name, each in measure_latencies(pool).items()},
+        )
+        profile.latencies = {name: Latency(**fields) for name, fields in timed.items()}
     return profile
 
 

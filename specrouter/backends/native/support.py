@@ -22,10 +22,10 @@ def obstacle(source: Source, dtype: str = "auto") -> str | None:
         return architecture.gap
     if source.quantised:
         return "its checkpoint is already quantised"
-    types = {tensor.dtype for tensor in source.tensors.values() if len(tensor.shape) == 2}
-    if len(types) != 1 or not types <= FLOATS.keys():
+    types = source.types
+    if not source.in_blocks and not FLOATS.keys() >= set(types):
         return f"its weights are {' and '.join(sorted(types))}"
-    if dtype not in ("auto", FLOATS[types.pop()]):
+    if dtype != "auto" and [dtype] != [FLOATS.get(each) for each in types]:
         return f"its weights are not stored as {dtype}"
     for layer in architecture.layers:
         mixer, mlp = layer.mixer, layer.feed_forward

@@ -27,7 +27,7 @@ class TorchExecutor:
     promise = "up to rounding"
 
     def __init__(self, placement: Placement, store: KvStore) -> None:
-        """Checks the model against stock transformers. That writes to KV page 0."""
+        """Checks the model against stock transformers. That writes to its first KV pages."""
         self.device = placement.device
         self.store = store
         self.attend: attention.Attend = attention.attend_in_turn
@@ -38,7 +38,7 @@ class TorchExecutor:
         try:
             self.model = load_model(placement)
             self._input_device = self.model.get_input_embeddings().weight.device
-            stock = trust.stock_logits(self.model, source.architecture.vocabulary)
+            stock = trust.stock_logits(self.model, source)
             if not self.model.is_backend_compatible():
                 raise ValueError(
                     f"transformers cannot page the attention of {source.architecture.family}"
@@ -106,7 +106,7 @@ class TorchExecutor:
 
     def _try(self, name: str, switch: Callable[[], None]) -> bool:
         before = self.attend, self.graphs
-        expected = trust.our_logits(self.forward, self._source.architecture.vocabulary)
+        expected = trust.our_logits(self.forward, self._source)
         try:
             switch()
             self._expect(expected, "the logits differ")
@@ -119,6 +119,6 @@ class TorchExecutor:
         return True
 
     def _expect(self, expected: Array, otherwise: str) -> None:
-        ours = trust.our_logits(self.forward, self._source.architecture.vocabulary)
+        ours = trust.our_logits(self.forward, self._source)
         if not trust.agree(ours, expected, self._placement.spec.dtype):
             raise ValueError(otherwise)

@@ -12,14 +12,17 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 def fetch_folder(source: str) -> Path:
     """The model's folder, with all but the weights in it."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
     if source.startswith(("/", ".", "~")):
-        raise SetupError(f"there is no folder {source}; give a model's folder or a hub id")
+        raise SetupError(
+            f"there is no folder {source}; give a model's folder, a GGUF file or a hub id"
+        )
     repository, _, revision = source.partition("@")
-    with _explained(source):
+    with explained(source), disable_progress_bars():
         return Path(
             snapshot_download(repository, revision=revision or None, allow_patterns=_SMALL_FILES)
         )
@@ -31,13 +34,25 @@ def fetch_file(source: str, path: Path, snapshot: Path) -> None:
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     if not Path(source).expanduser().is_dir():
-        with _explained(source), suppress(RemoteEntryNotFoundError):
+        with explained(source), suppress(RemoteEntryNotFoundError):
             name = path.relative_to(snapshot).as_posix()
             hf_hub_download(source.partition("@")[0], name, revision=snapshot.name)
 
 
+def size_of(source: str, path: Path, snapshot: Path) -> int:
+    """Of a file as `fetch_file` names it, or 0 if the hub does not say."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if not Path(source).expanduser().is_dir():
+        with suppress(Exception):  # Fetching it will say why.
+            name = path.relative_to(snapshot).as_posix()
+            url = hf_hub_url(source.partition("@")[0], name, revision=snapshot.name)
+            return get_hf_file_metadata(url).size or 0
+    return 0
+
+
 @contextmanager
-def _explained(source: str) -> Iterator[None]:
+def explained(source: str) -> Iterator[None]:
     from huggingface_hub.errors import GatedRepoError
 
     try:

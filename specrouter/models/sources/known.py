@@ -1,8 +1,15 @@
 """Chooses the source for a model's name."""
 
-from specrouter.models.sources.safetensors import Safetensors
-from specrouter.models.sources.source import Source
+from specrouter.memo import Memo
+from specrouter.models.sources import safetensors
+from specrouter.models.sources.gguf import locating
+from specrouter.models.sources.gguf.source import Gguf
+from specrouter.models.sources.source import Download, Source
 
 
-def open_source(name: str) -> Source:
-    return Safetensors(name)
+def open_source(name: str, memo: Memo) -> Source:
+    return Gguf(name, memo) if locating.is_gguf(name) else safetensors.Safetensors(name)
+
+
+def download_of(name: str) -> Download:
+    return locating.download_of(name) if locating.is_gguf(name) else safetensors.download_of(name)

@@ -1,6 +1,7 @@
 """A Hugging Face model: a config, a tokenizer and safetensors, in a folder or on the hub."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,22 +13,22 @@ from numpy.typing import NDArray
 from specrouter.errors import SetupError, first_line
 from specrouter.models.families.known import describe
 from specrouter.models.sources import hub
-from specrouter.models.sources.source import Source, Tensor, sampled_digest
+from specrouter.models.sources.source import Download, Source, Tensor, sampled_digest
 
 
 class Safetensors(Source):
     def __init__(self, name: str) -> None:
-        from huggingface_hub.utils.tqdm import disable_progress_bars
-
         self.name = name
-        with disable_progress_bars():  # A model may be refused before its weights are fetched.
-            self.folder = hub.fetch_folder(name)
+        self.folder = hub.fetch_folder(name)  # A model may be refused before its weights come.
         if not (self.folder / "config.json").is_file():
-            raise SetupError(f"{name} has no config.json; name a Hugging Face model's folder")
+            raise SetupError(
+                f"{name} has no config.json; name a Hugging Face model's folder, a GGUF file, "
+                "or a repository of those with its type, as in owner/repo:Q4_K_M"
+            )
         try:
             self.architecture = describe(name, self.config)
             self.quantised = bool(getattr(self.config, "quantization_config", None))
-            for path in sorted(self._weight_files()):
+            for path in sorted(_weight_files(self.folder)):
                 if not path.is_file():
                     hub.fetch_file(name, path, self.folder)
             self.tensors = self._list_tensors()
@@ -65,8 +66,7 @@ class Safetensors(Source):
 
     @cached_property
     def fingerprint(self) -> str:
-        files = {tensor.file for tensor in self.tensors.values()}
-        return sampled_digest((self.folder / "config.json").read_bytes(), files)
+        return sampled_digest((self.folder / "config.json").read_bytes(), self.files)
 
     @cached_property
     def config(self) -> Any:
@@ -83,35 +83,28 @@ class Safetensors(Source):
     def rows(self, name: str) -> NDArray[np.uint8]:
         import torch
 
-        return np.asarray(self._read(name).view(torch.uint8))
+        return np.asarray(self._read(name, slice(None)).view(torch.uint8))
 
-    def floats(self, name: str) -> NDArray[np.float32]:
-        return np.asarray(self._read(name).float())
+    def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        return np.asarray(self._read(name, rows).float())
 
     def pretrained(self, **options: Any) -> Any:
         from transformers import AutoModelForCausalLM
 
         return AutoModelForCausalLM.from_pretrained(self.folder, use_safetensors=True, **options)
 
-    def _read(self, name: str) -> Any:
+    def _read(self, name: str, rows: slice) -> Any:
         from safetensors import safe_open
 
         # Opened for each tensor, so that the file's pages never pile up in this process.
         with safe_open(self.tensor(name).file, "pt") as file:
-            return file.get_tensor(name)
-
-    def _weight_files(self) -> set[Path]:
-        index = self.folder / "model.safetensors.index.json"
-        if not index.is_file():
-            return {self.folder / "model.safetensors"}
-        names = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
-        return {self.folder / name for name in names}
+            return file.get_slice(name)[rows]
 
     def _list_tensors(self) -> dict[str, Tensor]:
         from safetensors import safe_open
 
         tensors = {}
-        for path in self._weight_files():
+        for path in _weight_files(self.folder):
             if not path.is_file():
                 raise SetupError(
                     f"{self.name} has no {path.name}, and pickled weights are never loaded; "
@@ -122,3 +115,23 @@ class Safetensors(Source):
                     part = file.get_slice(name)
                     tensors[name] = Tensor(path, part.get_dtype(), part.get_shape())
         return tensors
+
+
+def _weight_files(folder: Path) -> set[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.is_file():
+        return {folder / "model.safetensors"}
+    names = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
+    return {folder / name for name in names}
+
+
+def download_of(name: str) -> Download:
+    folder = hub.fetch_folder(name)
+    with suppress(OSError, ValueError, KeyError, AttributeError):  # Opening it will say why.
+        files = _weight_files(folder)
+        if not all(path.is_file() for path in files):
+            size = sum(hub.size_of(name, path, folder) for path in files)
+            config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+            narrow = config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16")
+            return Download(size, size / (2 if narrow else 4))
+    return Download()

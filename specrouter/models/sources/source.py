@@ -1,13 +1,15 @@
 """What any format gives: an architecture, tensors and a tokenizer."""
 
+import copy
 import hashlib
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,21 +18,41 @@ from specrouter.errors import SetupError
 from specrouter.models.architecture import Architecture
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+# GGUF's quantised types that run as they are, with their bits a weight once packed.
+BLOCKS = {
+    **{"Q4_0": 4.5, "Q4_1": 5.0, "Q5_0": 5.5, "Q5_1": 6.0, "Q8_0": 8.5, "IQ4_NL": 4.5},
+    **{"Q2_K": 3.125, "Q3_K": 3.5625, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625},
+    "IQ4_XS": 4.3125,
+}
+_BITS = {"F16": 16, "BF16": 16, **BLOCKS}
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # Training changes every tensor, so any sample shows it.
 
 
 @dataclass(frozen=True)
 class Tensor:
     file: Path
-    dtype: str  # As safetensors spells it: BF16, F16, F32, ...
+    dtype: str  # As its file spells it: BF16, F32, Q4_K, ...
     shape: list[int]
+
+    @property
+    def packed_bytes(self) -> float:
+        """In the native executor, which widens any type that it lacks to float32."""
+        return math.prod(self.shape) * _BITS.get(self.dtype, 32) / 8
+
+
+class Download(NamedTuple):
+    """What is known of a model whose weights are still to be fetched."""
+
+    bytes: int = 0
+    parameters: float = 0  # At least. With 0, the weights cannot be made smaller.
 
 
 class Source(ABC):
     name: str  # As the user gave it.
     architecture: Architecture
     tensors: dict[str, Tensor]  # By transformers' names.
-    quantised: bool
+    quantised: bool = False  # In a way that only transformers runs.
+    in_blocks: bool = False  # Whether it has any of GGUF's quantised types.
 
     @property
     @abstractmethod
@@ -56,11 +78,21 @@ class Source(ABC):
         """A matrix as it is stored: [output][byte]."""
 
     @abstractmethod
-    def floats(self, name: str) -> NDArray[np.float32]: ...
+    def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]: ...
 
     @abstractmethod
     def pretrained(self, **options: Any) -> Any:
         """What transformers' `from_pretrained` returns for it."""
+
+    def skeleton(self) -> Any:
+        """transformers' model in float32, with no memory for its weights."""
+        from accelerate import init_empty_weights
+        from transformers import AutoModelForCausalLM
+
+        with init_empty_weights(include_buffers=False):
+            config = copy.deepcopy(self.config)
+            settings = {"dtype": "float32", "attn_implementation": "eager"}
+            return AutoModelForCausalLM.from_config(config, **settings).eval()
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
@@ -76,15 +108,31 @@ class Source(ABC):
         return sum(math.prod(t.shape) for name, t in self.tensors.items() if ".experts." in name)
 
     @property
+    def files(self) -> set[Path]:
+        return {tensor.file for tensor in self.tensors.values()}
+
+    @property
     def stored_bytes(self) -> int:
-        return sum(path.stat().st_size for path in {t.file for t in self.tensors.values()})
+        return sum(path.stat().st_size for path in self.files)
+
+    @cached_property
+    def packed_bytes(self) -> float:
+        return sum(tensor.packed_bytes for tensor in self.tensors.values())
+
+    @property
+    def types(self) -> list[str]:
+        """Of its matrices, the commonest first."""
+        counts = Counter[str]()
+        for tensor in self.tensors.values():
+            counts[tensor.dtype] += math.prod(tensor.shape) * (len(tensor.shape) > 1)
+        return [dtype for dtype, count in counts.most_common() if count]
 
     @property
     def dtype(self) -> str:
-        """That of its floating-point weights."""
+        """That of its floating-point weights, or what quantised ones are widened to on torch."""
         floats = [tensor for tensor in self.tensors.values() if tensor.dtype in FLOATS]
         largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
-        return FLOATS[largest.dtype if largest else "BF16"]
+        return FLOATS[largest.dtype if largest and not self.in_blocks else "BF16"]
 
 
 def sampled_digest(start: bytes, files: Iterable[Path]) -> str:
