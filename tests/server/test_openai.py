@@ -213,7 +213,7 @@ def test_a_bad_request_does_not_disturb_a_running_stream(http, held):
 def test_a_client_that_leaves_stops_its_generation(http, router, held, stream):
     def eventually(running):
         states = (
-            router.engine.call(lambda s: bool(s.queue)).result() or held.wait(0.01)
+            router.engine.call(lambda door: sum(door.occupancy()[:2])).result() or held.wait(0.01)
             for _ in range(1000)
         )
         return running in states
