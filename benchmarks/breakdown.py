@@ -8,9 +8,9 @@ from typing import Any
 import typer
 
 from benchmarks.workload import by_kind
+from specrouter.engine.assembly import assemble
 from specrouter.engine.door import Door
 from specrouter.engine.options import Options
-from specrouter.engine.scheduler import Scheduler
 from specrouter.intake.checks import build_request
 from specrouter.kv.transcript import KvCache
 from specrouter.library import load_pool
@@ -20,14 +20,23 @@ from specrouter.monitoring.settings import Settings
 from specrouter.profiling.calibration import starting_profile
 
 
-def main(prompts: Path, each: int = 1, max_tokens: int = 128) -> None:
-    options, seconds = Options(), Counter[str]()
-    pool = load_pool(choose_pool("smollm2", None, ()), options)
+def main(
+    prompts: Path,
+    model: str = "smollm2",
+    draft: list[str] | None = None,
+    instruction_set: str | None = None,
+    each: int = 1,
+    max_tokens: int = 128,
+) -> None:
+    options, seconds = Options(instruction_set=instruction_set), Counter[str]()
+    pool = load_pool(choose_pool(model, None, draft or ()), options)
     cache = KvCache(pool.kv_owners, pool.pages)
-    scheduler = Scheduler(
+    scheduler = assemble(
         pool,
         cache,
-        starting_profile(pool, options.stored("profiles", pool.spec.name), options.profile),
+        starting_profile(
+            pool, options.stored("profiles", pool.spec.name), options.profile, options.memo
+        ),
         options,
     )
 
@@ -42,13 +51,13 @@ def main(prompts: Path, each: int = 1, max_tokens: int = 128) -> None:
 
         setattr(owner, method, timed)
 
-    for name, model in pool.models.items():
-        watch(model.executor, "forward", name)
+    for name, each_model in pool.models.items():
+        watch(each_model.executor, "forward", name)
     watch(scheduler.assigner, "assign", "Planning and scheduling")
     watch(scheduler.meter, "timed", "Profiling")
     watch(Monitor(Door(scheduler), Settings(), print), "stepped", "Metrics and zones")
 
-    parts, whole, steps, outputs = Counter[str](), 0.0, 0, list[Any]()
+    parts, whole, steps, tokens, outputs = Counter[str](), 0.0, 0, 0, list[Any]()
     for sample in by_kind(prompts, each, 0):
         request = build_request(pool, sample.messages, max_tokens=max_tokens, temperature=0)
         scheduler.add(request, outputs.append)
@@ -60,8 +69,10 @@ def main(prompts: Path, each: int = 1, max_tokens: int = 128) -> None:
             scheduler.run_round()
         whole += time.perf_counter() - began
         steps += len(outputs) - 1
+        tokens += sum(len(output.token_ids) for output in outputs[1:])
         parts += seconds
         outputs.clear()
+    print(f"{tokens / steps:.2f} tokens a step, {tokens / whole:.1f} a second")
     parts["Sampling, text and the rest"] = whole - parts.total()
     for part, spent in parts.most_common():
         print(f"| {part} | {1000 * spent / steps:.1f} | {spent / whole:.1%} |")

@@ -8,12 +8,13 @@ from statistics import median
 import numpy as np
 import typer
 
+from specrouter import Options
 from specrouter.backends.native.executor import NativeExecutor, open_cpu
 from specrouter.models import machine
 from specrouter.models.executor import PAGE_SIZE, Span
-from specrouter.models.sources.safetensors import Safetensors
+from specrouter.models.sources.known import open_source
 
-ROWS = (1, 2, 4, 6, 8, 12, 16, 128)
+ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 128)
 
 
 def main(
@@ -25,7 +26,7 @@ def main(
 ) -> None:
     cpu, instruction_set = open_cpu(machine.cores(), instruction_set)
     pages = (context + max(ROWS)) // PAGE_SIZE + 1
-    executor = NativeExecutor.load(Safetensors(model), quantization, pages, cpu)
+    executor = NativeExecutor.load(open_source(model, Options().memo), quantization, pages, cpu)
     matrices = executor.weights.matrices()
 
     def run(start: int, rows: int) -> None:
