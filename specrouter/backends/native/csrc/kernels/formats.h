@@ -49,8 +49,8 @@ constexpr Layout layout(Format format) {
   }
 }
 
-// Weights come in two hops: from memory to L2 far ahead, which rides out memory's uneven pace,
-// and from there to L1 just in time.
+// Floating-point weights come in two hops: from memory to L2 far ahead, which rides out memory's
+// uneven pace, and from there to L1 just in time.
 INLINE void prefetch(const std::byte* current, const std::byte* far, int bytes) {
   UNROLL for (int i = 0; i < bytes; i += kLine) {
     __builtin_prefetch(far + i, 0, 2);

@@ -1,6 +1,6 @@
 // A tile of rows times a panel of quantised weights.
 //
-// A block of weights is unpacked into registers once, and all the rows pass by it. So a further
+// A block of weights is unpacked into registers once, and serves all the rows. So a further
 // row costs only its own products, and memory is read at an even pace while they are computed.
 #pragma once
 
@@ -9,7 +9,6 @@
 namespace specrouter {
 namespace {
 
-using Held = Ints[kQuads][kHeld];
 template <class Vector>
 using ByRow = Vector[kQuantisedTile][kPanelVectors];
 
@@ -31,87 +30,110 @@ INLINE Ints small_pair_at(const std::byte* span, int place, int pair, int v) {
   return (Ints)((Shorts)(pair % 2 ? word : word << 8) >> 8);
 }
 
-template <Format F>
-INLINE void hold(const std::byte* span, int block, int first, Held& held) {
-  static constexpr Packing K = packing(F);
-  UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-    UNROLL for (int v = 0; v < kHeld; ++v) {
-      Words levels{};
-      int below = 0;
-      UNROLL for (int plane = 8; plane > 0; plane /= 2) {
-        if (!(K.bits & plane)) continue;
-        Words word = word_at(span, K.levels(block) + 4 * (below + quad * plane / 8), first + v);
-        int up = below - quad * plane % 8;
-        levels |= (up < 0 ? word >> -up : word << up) & 0x01010101u * ((1 << plane) - 1) << below;
-        below += plane;
-      }
-      Ints weights = K.table ? look_up((Ints)levels) : (Ints)levels;
-      held[quad][v] = K.is_signed() && kSignedOffset ? weights ^ ~0x7f7f7f7f : weights;
-    }
-  }
+INLINE void fetch(const std::byte* far, int bytes) {
+  UNROLL for (int i = 0; i < bytes; i += kLine) __builtin_prefetch(far + i, 0, 2);
 }
 
 template <Format F>
 constexpr int kRun =
     lesser(packing(F).group / 4, run(packing(F).is_signed() ? 128 : (1 << packing(F).bits) - 1));
 
-// Adds the products of one run of quads to the partial sums of `Rows` rows.
-template <Format F, int Rows, class Inputs>
-INLINE void add_run(const Held& held, int first, const Inputs* x, int block,
-                    Ints (&partials)[Rows][kHeld]) {
-  const int8_t* values = reinterpret_cast<const int8_t*>(x) + size_t(block) * kBlock;
-  UNROLL for (int quad = first; quad < first + kRun<F>; ++quad) {
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      Ints input = spread(values + r * sizeof *x + 4 * quad);
-      UNROLL for (int v = 0; v < kHeld; ++v) {
-        partials[r][v] =
-            pinned(extend<packing(F).is_signed()>(partials[r][v], held[quad][v], input));
+template <Format F>
+INLINE Ints quad_at(const std::byte* span, int block, int quad, int v) {
+  static constexpr Packing K = packing(F);
+  Words levels{};
+  int below = 0;
+  UNROLL for (int plane = 8; plane > 0; plane /= 2) {
+    if (!(K.bits & plane)) continue;
+    Words word = word_at(span, K.levels(block) + 4 * (below + quad * plane / 8), v);
+    int up = below - quad * plane % 8;
+    levels |= (up < 0 ? word >> -up : word << up) & 0x01010101u * ((1 << plane) - 1) << below;
+    below += plane;
+  }
+  Ints weights = K.table ? look_up((Ints)levels) : (Ints)levels;
+  return K.is_signed() && kSignedOffset ? weights ^ ~0x7f7f7f7f : weights;
+}
+
+// The vectors of a panel that are worked on together. `Few` is the number of rows if it is small
+// enough for all their sums to stay in registers, and otherwise 0.
+template <int Few>
+constexpr int kWide = Few ? 2 : kHeld;
+
+// A block's weights for some vectors, from `first` on. With few rows, each is used only once.
+template <Format F, int Few>
+struct Block {
+  const std::byte* span;
+  int block, first;
+  Ints held[kQuads][kWide<Few>];
+
+  INLINE Block(const std::byte* w, int index, int vector) : span(w), block(index), first(vector) {
+    if (Few) return;
+    UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      UNROLL for (int v = 0; v < kHeld; ++v) held[quad][v] = quad_at<F>(w, block, quad, first + v);
+    }
+  }
+
+  // Adds the products of one run of quads to the partial sums of `Rows` rows.
+  template <int Rows, class Inputs>
+  INLINE void add_run(int from, const Inputs* x, Ints (&partials)[Rows][kWide<Few>]) const {
+    const int8_t* values = reinterpret_cast<const int8_t*>(x) + size_t(block) * kBlock;
+    UNROLL for (int quad = from; quad < from + kRun<F>; ++quad) {
+      Ints weights[kWide<Few>];
+      UNROLL for (int v = 0; v < kWide<Few>; ++v) {
+        weights[v] = Few ? quad_at<F>(span, block, quad, first + v) : held[quad][v];
+      }
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        Ints input = spread(values + r * sizeof *x + 4 * quad);
+        UNROLL for (int v = 0; v < kWide<Few>; ++v) {
+          partials[r][v] =
+              pinned(extend<packing(F).is_signed()>(partials[r][v], weights[v], input));
+        }
       }
     }
   }
-}
+};
 
 // Calls body.operator()<Rows>(first row) until the rows are covered.
-template <class Body>
+template <int Few, class Body>
 INLINE void abreast(int rows, Body body) {
-  int row = 0;
-  for (; row + kAbreast <= rows; row += kAbreast) body.template operator()<kAbreast>(row);
-  if (row < rows) {
-    with_constant<kAbreast - 1>(rows - row,
-                                [&]<int Rows>() INLINED { body.template operator()<Rows>(row); });
+  if constexpr (Few > 0) {
+    body.template operator()<Few>(0);
+  } else {
+    int row = 0;
+    for (; row + kAbreast <= rows; row += kAbreast) body.template operator()<kAbreast>(row);
+    for (; row < rows; ++row) body.template operator()<1>(row);
   }
 }
 
 // Formats with a float16 scale for each block.
-template <Format F>
+template <Format F, int Few>
 INLINE void add_short_span(const std::byte* w, const ShortInputs* x, int rows, int first,
                            ByRow<Floats>& sums) {
   static constexpr Packing K = packing(F);
-  Held held;
-  Floats scales[kHeld], minimums[kHeld];
-  hold<F>(w, 0, first, held);
-  UNROLL for (int v = 0; v < kHeld; ++v) {
+  Block<F, Few> weights(w, 0, first);
+  Floats scales[kWide<Few>], minimums[kWide<Few>];
+  UNROLL for (int v = 0; v < kWide<Few>; ++v) {
     scales[v] = half_at(w, 0, first + v);
     minimums[v] = K.minimum ? -half_at(w, 2, first + v) : Floats{};
   }
-  abreast(rows, [&]<int Rows>(int row) INLINED {
-    Ints dots[Rows][kHeld];
+  abreast<Few>(rows, [&]<int Rows>(int row) INLINED {
+    Ints dots[Rows][kWide<Few>];
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (Ints& dot : dots[r]) {
         dot = K.minimum || !offset(K) ? Ints{} : spread(&x[row + r].correction);
       }
     }
     UNROLL for (int quad = 0; quad < kQuads; quad += kRun<F>) {
-      Ints partials[Rows][kHeld] = {};
-      add_run<F>(held, quad, x + row, 0, kWidePartials ? dots : partials);
+      Ints partials[Rows][kWide<Few>] = {};
+      weights.add_run(quad, x + row, kWidePartials ? dots : partials);
       UNROLL for (int r = 0; r < Rows * !kWidePartials; ++r) {
-        UNROLL for (int v = 0; v < kHeld; ++v) {
+        UNROLL for (int v = 0; v < kWide<Few>; ++v) {
           dots[r][v] = add_scaled(dots[r][v], partials[r][v], as_factor(splat(1)));
         }
       }
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < kHeld; ++v) {
+      UNROLL for (int v = 0; v < kWide<Few>; ++v) {
         Floats& sum = sums[row + r][first + v];
         Floats next = fma(to_floats(dots[r][v]), scales[v] * x[row + r].scale, sum);
         sum = K.minimum ? fma(minimums[v], splat(x[row + r].sum), next) : next;
@@ -121,26 +143,25 @@ INLINE void add_short_span(const std::byte* w, const ShortInputs* x, int rows, i
 }
 
 // In a long span the inputs share one scale, so the small scales apply as integers.
-template <Format F>
+template <Format F, int Few>
 INLINE void add_long_block(const std::byte* w, int block, const LongInputs* x, int rows, int first,
                            ByRow<Ints>& totals) {
   static constexpr Packing K = packing(F);
   constexpr int kGroups = kBlock / K.group;
-  Held held;
-  Ints factors[kGroups][kHeld];
-  hold<F>(w, block, first, held);
+  Block<F, Few> weights(w, block, first);
+  Ints factors[kGroups][kWide<Few>];
   UNROLL for (int g = 0; g < kGroups; ++g) {
-    UNROLL for (int v = 0; v < kHeld; ++v) {
+    UNROLL for (int v = 0; v < kWide<Few>; ++v) {
       factors[g][v] = as_factor(small_at(w, K.small_scales(), block * kGroups + g, first + v));
     }
   }
-  abreast(rows, [&]<int Rows>(int row) INLINED {
-    Ints dots[Rows][kHeld];
+  abreast<Few>(rows, [&]<int Rows>(int row) INLINED {
+    Ints dots[Rows][kWide<Few>];
     UNROLL for (int quad = 0; quad < kQuads; quad += kRun<F>) {
-      Ints partials[Rows][kHeld] = {};
-      add_run<F>(held, quad, x + row, block, partials);
+      Ints partials[Rows][kWide<Few>] = {};
+      weights.add_run(quad, x + row, partials);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int v = 0; v < kHeld; ++v) {
+        UNROLL for (int v = 0; v < kWide<Few>; ++v) {
           Ints& total = totals[row + r][first + v];
           dots[r][v] =
               add_scaled(quad ? dots[r][v] : total, partials[r][v], factors[4 * quad / K.group][v]);
@@ -174,11 +195,11 @@ INLINE void end_long_span(const std::byte* w, const LongInputs* x, int rows, int
   }
 }
 
-template <Format F>
-__attribute__((noinline)) void multiply_quantised(const Product& p) {
+template <Format F, int Few>
+__attribute__((noinline)) void multiply_rows(const Product& p) {
   constexpr Layout kLayout = layout(F);
   constexpr int kBlocks = kLayout.span / kBlock, kShare = kLayout.span_bytes / kBlocks;
-  const int rows = p.rows;
+  const int rows = Few ? Few : p.rows;
   ByRow<Floats> sums;
   ByRow<Ints> totals;
   for (int r = 0; r < rows; ++r) {
@@ -187,16 +208,16 @@ __attribute__((noinline)) void multiply_quantised(const Product& p) {
   const std::byte *w = p.weights, *x = p.inputs, *ahead = p.prefetch;
   for (int s = 0; s < p.spans; ++s) {
     if constexpr (kBlocks == 1) {
-      prefetch(w, ahead, kShare);
-      for (int v = 0; v < kPanelVectors; v += kHeld) {
-        add_short_span<F>(w, reinterpret_cast<const ShortInputs*>(x), rows, v, sums);
+      fetch(ahead, kShare);
+      for (int v = 0; v < kPanelVectors; v += kWide<Few>) {
+        add_short_span<F, Few>(w, reinterpret_cast<const ShortInputs*>(x), rows, v, sums);
       }
     } else {
       auto* inputs = reinterpret_cast<const LongInputs*>(x);
       _Pragma("GCC unroll 1") for (int b = 0; b < kBlocks; ++b) {
-        prefetch(w + b * kShare, ahead + b * p.prefetch_step / kBlocks, kShare);
-        for (int v = 0; v < kPanelVectors; v += kHeld) {
-          add_long_block<F>(w, b, inputs, rows, v, totals);
+        fetch(ahead + b * p.prefetch_step / kBlocks, kShare);
+        for (int v = 0; v < kPanelVectors; v += kWide<Few>) {
+          add_long_block<F, Few>(w, b, inputs, rows, v, totals);
         }
       }
       for (int v = 0; v < kPanelVectors; ++v) end_long_span<F>(w, inputs, rows, v, totals, sums);
@@ -211,6 +232,12 @@ __attribute__((noinline)) void multiply_quantised(const Product& p) {
       save(out, p.accumulate ? load<Floats>(out) + sums[r][v] : sums[r][v]);
     }
   }
+}
+
+template <Format F>
+void multiply_quantised(const Product& p) {
+  if (p.rows > kFewRows) return multiply_rows<F, 0>(p);
+  with_constant<kFewRows>(p.rows, [&]<int Few>() { multiply_rows<F, Few>(p); });
 }
 
 }  // namespace

@@ -19,20 +19,21 @@
 namespace specrouter {
 namespace {
 
-// These are as large as the register file allows. A quantised product holds a block's weights for
-// kHeld of a panel's vectors, and takes kAbreast rows past them at a time.
+// These are as large as the register file allows. A quantised product keeps the sums of up to
+// kFewRows in registers. With more, it holds a block's weights for kHeld of a panel's vectors, and
+// takes kAbreast rows past them at a time.
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kPanelVectors = 2, kFloatTile = 12, kAttentionVectors = 4;
-constexpr int kHeld = 2, kAbreast = 3;
+constexpr int kHeld = 2, kAbreast = 2, kFewRows = 6;
 #elif defined(__AVXVNNI__)
 constexpr int kLanes = 8, kPanelVectors = 2, kFloatTile = 6, kAttentionVectors = 2;
-constexpr int kHeld = 1, kAbreast = 4;
+constexpr int kHeld = 1, kAbreast = 4, kFewRows = 6;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kPanelVectors = 2, kFloatTile = 6, kAttentionVectors = 2;
-constexpr int kHeld = 1, kAbreast = 2;
+constexpr int kHeld = 1, kAbreast = 2, kFewRows = 6;
 #else
 constexpr int kLanes = 4, kPanelVectors = 4, kFloatTile = 6, kAttentionVectors = 4;
-constexpr int kHeld = 2, kAbreast = 3;
+constexpr int kHeld = 2, kAbreast = 2, kFewRows = 3;
 #endif
 constexpr int kPanel = kLanes * kPanelVectors;
 constexpr int kVectorBytes = 4 * kLanes;
