@@ -107,7 +107,8 @@ def _check_vocabulary(drafter: Source, target: Source) -> None:
         for source in (drafter, target)
     )
     for token in sorted(ours.keys() & theirs.keys()):
-        if ours[token] != theirs[token]:
+        unused = f"[PAD{token}]" in (ours[token], theirs[token])  # GGUF names its spare ids.
+        if ours[token] != theirs[token] and not unused:
             raise SetupError(
                 f"{drafter.name} and {target.name} have different vocabularies: token {token} "
                 f"is {ours[token]!r} in one and {theirs[token]!r} in the other; choose a drafter "

@@ -131,6 +131,30 @@ def test_sentencepiece_merges_follow_the_scores():
     assert encode(" ab!") == ["<s>", "▁", "▁", "ab", "<0x21>"]
     encode, _ = encoder(words, scores=[0, -9, -9, -9, -2, -1, 0], add_bos_token=False, **common)
     assert encode("ab") == ["▁a", "b"]
+    assert encoder(words, scores=[-1000] * 7, **common)[0]("ab") == ["<s>", "▁", "ab"]
+
+
+def test_a_word_used_as_padding_stays_text_and_a_chat_begins_as_the_file_asks(tmp_path):
+    metadata = {
+        "tokenizer.ggml.padding_token_id": 2,
+        "tokenizer.ggml.add_bos_token": True,
+        "tokenizer.chat_template": "{{ messages[0].content }}",
+    }
+    tokenizer = tiny.pool_of(
+        ggufs.write(tmp_path / "m.gguf", tiny.model(), None, metadata)
+    ).tokenizer
+    assert tokenizer.encode_chat([{"role": "user", "content": "!"}]) == [1, 2]
+    assert tokenizer.decode([1, 2]) == "!"
+
+
+def test_a_files_spare_ids_may_be_words_in_another_model_of_the_pool(tmp_path):
+    words, model = tiny.tokenizer(), tiny.model(vocab_size=260)
+    words.add_tokens(["<new>"])
+    draft = ggufs.write(tmp_path / "m.gguf", model)
+    assert list(tiny.pool_of(tiny.save(model, tmp_path / "big", words), draft).models) == [
+        "m",
+        "big",
+    ]
 
 
 def test_a_model_is_taken_where_a_pool_is(files, tmp_path):

@@ -45,13 +45,22 @@ def describe_tokenizer(metadata: dict[str, Any]) -> dict[str, Any]:
         [*before, "$A", *after], special_tokens=[(key, named[key]) for key in before + after]
     )
 
-    arguments: dict[str, Any] = {n: words[named[key]] for n, key in _ROLES.items() if key in named}
+    # Naming a word would make it special, and some files pad with an ordinary one.
+    marks = {token for token, kind in enumerate(kinds) if kind in special}
+    arguments: dict[str, Any] = {
+        role: words[named[key]]
+        for role, key in _ROLES.items()
+        if key in named and (key in ("bos", "eos") or named[key] in marks)
+    }
     prefix = "tokenizer.chat_template"
     templates = {
         key.removeprefix(prefix).lstrip(".") or "default": str(value)
         for key, value in metadata.items()
         if key == prefix or key.startswith(f"{prefix}.")
     }
+    for name, template in templates.items():  # llama.cpp begins a chat with it too.
+        if before and "bos_token" not in template and words[named["bos"]] not in template:
+            templates[name] = "{{ bos_token }}" + template
     arguments["chat_template"] = templates if len(templates) > 1 else templates.get("default")
     ends = {named[key] for key in ("eos", "eot", "eom") if key in named}
     ends |= {ids[word] for word in _ENDS if word in ids}
@@ -62,7 +71,7 @@ def _of_bytes(own: dict[str, Any], ids: dict[str, int]) -> Tokenizer:
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
     kind, steps = own.get("pre"), list[Any]()
-    if pattern := GGUF_PRE_TOKENIZER_SPLITS.get(kind or ""):
+    if pattern := GGUF_PRE_TOKENIZER_SPLITS.get("tekken" if kind == "pixtral" else kind or ""):
         steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     elif kind in _DIGITS_APART:
         steps.append(pre_tokenizers.Digits(individual_digits=True))
@@ -80,7 +89,10 @@ def _of_pieces(own: dict[str, Any], ids: dict[str, int]) -> Tokenizer:
     """SentencePiece. The file has its pieces' scores, from which the merges follow."""
     from transformers.tokenization_utils_base import generate_merges
 
-    merges = generate_merges(ids, dict(zip(own["tokens"], own["scores"], strict=True)))
+    scores = own["scores"]
+    if len(set(scores)) == 1:  # The converter had none. Pieces are then in the order of merging.
+        scores = range(0, -len(scores), -1)
+    merges = generate_merges(ids, dict(zip(own["tokens"], scores, strict=True)))
     tokenizer = Tokenizer(BPE(ids, merges, byte_fallback=True))
     spaced = bool(own.get("add_space_prefix", True))
     tokenizer.normalizer = normalizers.Sequence(
