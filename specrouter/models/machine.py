@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
-_GPU_DRIVERS = ("nvidiactl", "kfd", "dxg", "nvmap")  # NVIDIA, AMD, WSL and Jetson.
+# Of NVIDIA, whose device file may come only with its first use, and of AMD, WSL and Jetson.
+_GPU_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 
 
 def cores() -> int:
@@ -33,7 +34,7 @@ def free_memory() -> int:
 
 def accelerators() -> dict[str, int]:
     """Each one's free bytes, by its torch name."""
-    if sys.platform == "linux" and not any(Path("/dev", name).exists() for name in _GPU_DRIVERS):
+    if sys.platform == "linux" and not any(Path(name).exists() for name in _GPU_DRIVERS):
         return {}  # Importing torch to be told so would take seconds.
     import torch
 

@@ -11,6 +11,8 @@ from specrouter.models.sources.source import Download
 MAGIC = b"GGUF"
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@([^:]+))?:([\w./-]+)(?:@(.+))?")
+# Over half of such a file is under 4 bits a weight, and is widened to 32.
+_WIDENED, _GROWTH = re.compile(r"(?i)[-._](IQ[123]|TQ[12])_"), 4
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -53,7 +55,8 @@ def fetch(name: str) -> list[Path]:
 
 def download_of(name: str) -> Download:
     remote = _remote(name)
-    return Download(sum(remote[2].values()) if remote else 0)
+    sizes = remote[2] if remote else {}
+    return Download(sum(n * (_GROWTH if _WIDENED.search(part) else 1) for part, n in sizes.items()))
 
 
 def _parts(name: str) -> list[str]:

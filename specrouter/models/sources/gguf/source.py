@@ -81,8 +81,15 @@ class Gguf(Source):
 
         options.setdefault("config", self.config)
         dtype = getattr(torch, str(options["dtype"]).removeprefix("torch."))
+        places = options["device_map"] if isinstance(options.get("device_map"), dict) else {}
+
+        def device_of(name: str) -> str:
+            """Each goes to its device at once: the host may not hold them all."""
+            own = (place for start, place in places.items() if f"{name}.".startswith(f"{start}."))
+            return str(next(own, places.get("", "cpu")))
+
         weights = {
-            name: torch.from_numpy(self.floats(name)).to(dtype)
+            name: torch.from_numpy(self.floats(name)).to(device_of(name), dtype)
             for name in self.tensors
             if name != ROPE_FACTORS
         }
