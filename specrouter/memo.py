@@ -50,8 +50,9 @@ def _seal(text: str) -> str:
 
 @cache
 def _build() -> str:
-    from importlib.metadata import distribution
+    from importlib.metadata import distribution, version
 
     installed = distribution("specrouter")
     compiled = [Path(str(f.locate())) for f in installed.files or () if f.suffix == ".so"]
-    return ascii(stamps([*compiled, *Path(__file__).parent.rglob("*.py")]))
+    libraries = [version(name) for name in ("gguf", "tokenizers", "transformers")]
+    return ascii((libraries, stamps([*compiled, *Path(__file__).parent.rglob("*.py")])))

@@ -73,11 +73,11 @@ class Loader:
             return derived
         executor = NativeExecutor.load(source, spec.quantization, pages, self._cpu)
         key = stamps(source.files), source.fingerprint, spec.quantization, self.instruction_set
-        if not self._memo.recall("check", key, lambda: self._check(executor, placement)):
-            raise Distrusted(spec.name)
+        self._memo.recall("check", key, lambda: self._check(executor, placement))
         return executor
 
     def _check(self, executor: Executor, placement: Placement) -> bool:
+        """A failure is raised, so that it is never remembered."""
         from specrouter.backends.transformers.streaming import streaming_model
 
         spec, source = placement.spec, placement.source
@@ -87,7 +87,9 @@ class Loader:
         # Products with GGUF's blocks round their inputs as those with int8 do.
         stored = "int8" if source.in_blocks else spec.dtype
         precision = stored if spec.quantization == "none" else spec.quantization
-        return trust.agree(trust.our_logits(executor.forward, source), stock, precision)
+        if not trust.agree(trust.our_logits(executor.forward, source), stock, precision):
+            raise Distrusted(spec.name)
+        return True
 
     def _start_torch(self) -> None:
         """It takes seconds to import, so only what needs it does."""
