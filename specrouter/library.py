@@ -19,7 +19,7 @@ from specrouter.errors import SpecRouterError
 from specrouter.intake.checks import Prompt, build_request
 from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
-from specrouter.models.pool_file import PoolSpec, choose_pool
+from specrouter.models.pool_file import PoolSpec, choose_pool, with_quantization
 from specrouter.profiling.calibration import starting_profile
 
 
@@ -55,9 +55,9 @@ class SpecRouter:
         drafts = [drafts] if isinstance(drafts, str) else drafts
         if not isinstance(pool, PoolSpec):
             pool = choose_pool(
-                pool, None if target is None else str(target), list(map(str, drafts)), quantization
+                pool, None if target is None else str(target), list(map(str, drafts))
             )
-        self.pool = load_pool(pool, self.options)
+        self.pool = load_pool(with_quantization(pool, quantization), self.options)
         profile = starting_profile(
             self.pool,
             self.options.stored("profiles", self.pool.spec.name),

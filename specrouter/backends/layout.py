@@ -169,7 +169,7 @@ class Layout:
 def _decided(spec: ModelSpec, source: Source, backend: str) -> Placement:
     # torchao has no int6, and its quantised products do not make a small drafter faster.
     instead = {"auto": "int6"} if backend == "native" else {"auto": "none", "int6": "int8"}
-    if source.in_blocks:
+    if source.in_blocks and not spec.from_target:
         instead["auto"] = "none"
     quantization = instead.get(spec.quantization, spec.quantization)
     dtype = source.dtype if spec.dtype == "auto" else spec.dtype

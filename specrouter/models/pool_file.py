@@ -82,7 +82,7 @@ def choose_pool(
     """`pool` may name a model, which is then the target. `quantization` is the target's."""
     if pool is not None and target is not None:
         raise SetupError("give either a pool or --target, not both")
-    if pool is not None and _is_model(str(pool)):
+    if pool and _is_model(str(pool)):
         target = str(pool)
     if target is None and drafts:
         raise SetupError("--draft needs --target: name the model whose answers you want")
@@ -91,6 +91,10 @@ def choose_pool(
         if target is not None
         else read_pool(_find(str(pool or DEFAULT_POOL)))
     )
+    return with_quantization(spec, quantization)
+
+
+def with_quantization(spec: PoolSpec, quantization: str | None) -> PoolSpec:
     if quantization is None:
         return spec
     if quantization.lower() not in QUANTIZATIONS:

@@ -169,12 +169,13 @@ def test_a_model_is_taken_where_a_pool_is(files, tmp_path):
     ):
         spec = choose_pool(given, None, ["a/b"])
         assert (spec.name, spec.target.model, spec.drafters[0].name) == (name, str(given), "b")
+    assert choose_pool("", None, ()).name == "smollm2"
     (files / "pool.toml").write_text('[target]\nmodel = "m-Q8_0.gguf"')
     assert read_pool(files / "pool.toml").target.model == str(files / "m-Q8_0.gguf")
 
 
 def test_only_a_whole_target_is_quantised_on_request(files):
-    with SpecRouter(files / "whole", quantization="int8") as router:
+    with SpecRouter(choose_pool(files / "whole", None, ()), quantization="int8") as router:
         assert [m["quantization"] for m in router.profile()["models"]] == ["int4", "int8"]
     with pytest.raises(SetupError, match="already quantised"):
         SpecRouter(files / "m-Q8_0.gguf", quantization="int4")
