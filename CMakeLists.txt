@@ -42,7 +42,9 @@ endif()
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   ${source}/bindings.cpp ${source}/cpu.cpp ${source}/matrix.cpp ${source}/model.cpp
-  ${source}/repack.cpp ${source}/threads.cpp)
+  ${source}/pass.cpp ${source}/repack.cpp ${source}/threads.cpp
+  ${source}/parts/delta_net.cpp ${source}/parts/experts.cpp ${source}/parts/mlp.cpp
+  ${source}/parts/self_attention.cpp)
 target_compile_options(_core PRIVATE ${flags})
 target_link_libraries(_core PRIVATE Threads::Threads)
 target_link_options(_core PRIVATE ${sanitizers})

@@ -1,18 +1,19 @@
 """Real but tiny models with random weights, and a way to run requests on them round by round."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
 
 from specrouter.backends.opening import open_pool
 from specrouter.engine.assembly import assemble
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output
 from specrouter.errors import SpecRouterError
-from specrouter.kv.transcript import KvCache
+from specrouter.kv.cache import KvCache
 from specrouter.models.executor import PAGE_SIZE, Span
 from specrouter.models.pool_file import choose_pool
 from specrouter.routing.latency import ROWS, Latency
@@ -78,8 +79,15 @@ def model(kind="llama", seed=0, **changes):
     }
     built = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes))
     for name, weight in built.named_parameters():
-        if "norm" in name or "bias" in name:  # They start all alike, which would hide a mix-up.
+        if weight.dim() == 1:  # They start all alike, which would hide a mix-up.
             weight.data += 0.2 * torch.randn_like(weight)
+        if kind == "gemma4_text" and "q_norm" in name:  # Its scores have no other scale.
+            weight.data *= len(weight) ** -0.5
+        if name.endswith("A_log"):  # A state that lasts, so that a fault in it shows.
+            weight.data = 1.5 * torch.randn_like(weight) - 3
+    for name, buffer in built.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2)
     return built.eval()
 
 
@@ -98,6 +106,33 @@ _YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+_WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA = {"num_hidden_layers": 4, "head_dim": 16, **_WINDOWS}
+_GEMMA4 = {"global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY, **_GEMMA}
+_GRANITE = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+_GRANITE4 = {"layer_types": ["attention"] * 3, "mamba_n_heads": 8, **_GRANITE}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "factor": 2.0,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
+}
+_GROWING = {"factor": 16.0, "original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.5}
 NATIVE_FAMILIES = {
     "llama3": (
         "llama",
@@ -106,6 +141,69 @@ NATIVE_FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": _YARN, "tie_word_embeddings": True}),
     "mistral": ("mistral", {"sliding_window": 9}),
+    "mistral3": (
+        "ministral3",
+        {
+            "head_dim": 32,
+            "rope_parameters": _YARN | _GROWING | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+    ),
+    "smollm3": ("smollm3", {"pad_token_id": 0, "num_hidden_layers": 5}),
+    "granite3": ("granite", _GRANITE),
+    "granite3_moe": ("granitemoe", {"num_local_experts": 5, "num_experts_per_tok": 3, **_GRANITE}),
+    "granite4": (
+        "granitemoehybrid",
+        {
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 96,
+            "position_embedding_type": "rope",
+            **_GRANITE4,
+        },
+    ),
+    "phi3": ("phi3", {"pad_token_id": 0, "sliding_window": 20}),
+    "phi4": (
+        "phi3",
+        {
+            "pad_token_id": 0,
+            "rope_parameters": _LONG_ROPE,
+            "original_max_position_embeddings": 256,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {**_GEMMA, "query_pre_attn_scalar": 16, "num_hidden_layers": 6, "layer_types": None},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "hidden_size_per_layer_input": 32,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "final_logit_softcapping": 2.0,
+            **_GEMMA4,
+        },
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        {
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 5,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 32,
+            **_GEMMA4,
+        },
+    ),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 5, "norm_topk_prob": True, **_MOE}),
+    "qwen3_5": ("qwen3_5_text", _HYBRID),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        {"num_experts": 5, "shared_expert_intermediate_size": 96, **_MOE, **_HYBRID},
+    ),
 }
 FAMILIES = NATIVE_FAMILIES | {
     "gemma2": (
@@ -117,19 +215,9 @@ FAMILIES = NATIVE_FAMILIES | {
             "query_pre_attn_scalar": 9,
         },
     ),
-    "gemma3": (
-        "gemma3_text",
-        {
-            "head_dim": 16,
-            "sliding_window": 9,
-            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-        },
-    ),
     "phi": ("phi", {}),
-    "phi3": ("phi3", {"pad_token_id": 0, "sliding_window": 20}),
     "gpt2": ("gpt2", {"num_key_value_heads": 4}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
-    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, **_MOE}),
     "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "head_dim": 16, "sliding_window": 9, **_MOE}),
 }
 
@@ -140,6 +228,22 @@ def family(name, **more):
     built = model(kind, **copy.deepcopy(changes) | more)
     built.set_attn_implementation("eager")
     return built
+
+
+def as_kept(built, tokens):
+    """transformers' float32 logits, with what the native executor keeps rounded to float16."""
+
+    class Rounding(DynamicCache):
+        def update(self, keys, values, *others, **named):
+            return super().update(keys.half().float(), values.half().float(), *others, **named)
+
+    built = copy.deepcopy(built).float()
+    for name, module in built.named_modules():
+        if name.endswith(("in_proj_qkv", "in_proj_a", "in_proj_b")):
+            module.register_forward_hook(lambda _, __, out: out.half().float())
+    with torch.inference_mode():
+        cache = Rounding(config=built.config)
+        return built(torch.tensor([tokens]), cache=cache).logits[0].numpy()
 
 
 def blurred(original, amount, seed):
@@ -157,9 +261,9 @@ def save(built, folder, words=None, **options):
     return folder
 
 
-def write_pools(folder):
+def write_pools(folder, big=None):
     """`big`, the drafters `near` and `far`, and pool files with every kind of model."""
-    big = model()
+    big = big or model()
     save(big, folder / "big")
     save(blurred(big, 0.03, 1), folder / "near")
     save(blurred(big, 0.08, 2), folder / "far")
@@ -187,9 +291,10 @@ def pool_of(target, *drafts, **options):
 class Bench:
     """A scheduler on this thread. Its profile is set, not timed: drafting is cheap in it."""
 
-    def __init__(self, pool, pages=None, **options):
+    def __init__(self, pool, pages=None, seats=None, **options):
         self.pool = pool
-        self.cache = KvCache(pool.kv_owners, pages or pool.pages)
+        bounds = {name: replace(b, seats=seats or b.seats) for name, b in pool.bounds.items()}
+        self.cache = KvCache(pool.kv_owners, pages or pool.pages, bounds)
         times = {name: latency(2 + 2 * i, 0.2) for i, name in enumerate(pool.models)}
         self.profile = Profile(times | {pool.target: latency(100, 8)})
         self.profile.observe_pass = self._count
@@ -225,7 +330,9 @@ class Bench:
 
     def assert_no_leak(self):
         self.scheduler.prober.abandon()
-        for pool in self.cache.pools.values():
+        near = self.cache.near.values()
+        assert all(each.unpromised == each.pages.size for each in near)
+        for pool in (*self.cache.pools.values(), *(p for n in near for p in (n.pages, n.states))):
             assert pool.is_whole()
             assert pool.available == pool.size
 

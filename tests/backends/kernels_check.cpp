@@ -84,15 +84,15 @@ void check_product(std::shared_ptr<Cpu> cpu, Format format) {
 
 void check_attention(const Kernels& kernels) {
   constexpr int kDim = 80, kLength = 41, kPages[] = {2, 0, 1};
-  KvStore store(3, 1, 1, kDim);
+  KvStore store(3, {2 * kPageSize * kDim});
   auto keys = normals(kLength * kDim), values = normals(kLength * kDim);
   for (int p = 0; p < kLength; ++p) {
-    uint16_t* page = store.head(kPages[p / kPageSize], 0, 0);
+    uint16_t* page = store.at(kPages[p / kPageSize], 0);
     kernels.store(&keys[p * kDim], &values[p * kDim], kDim, page, p % kPageSize);
   }
   std::vector<float> queries = normals(kQueryTile * kDim), out(queries.size()), scores(4096);
   Attention a{};
-  a.head = store.head(0, 0, 0);
+  a.head = store.at(0, 0);
   a.page_stride = store.page_stride();
   a.shared = 3, a.dim = kDim, a.count = kQueryTile, a.scale = 0.1f, a.scores = scores.data();
   for (int q = 0; q < kQueryTile; ++q) {
@@ -116,14 +116,44 @@ void check_attention(const Kernels& kernels) {
 
 void check_rows(const Kernels& kernels) {
   constexpr int kSize = 96;
-  std::vector<float> x = normals(kSize), y = normals(kSize), normalised(kSize), gated = x;
+  std::vector<float> x = normals(kSize), y = normals(kSize), normalised(kSize), gated = x, smooth = x, capped = x;
   kernels.normalise(x.data(), y.data(), kSize, 0.1f, normalised.data());
-  kernels.gate(gated.data(), y.data(), kSize);
+  kernels.gate(Activation::silu, x.data(), y.data(), kSize, gated.data());
+  kernels.gate(Activation::gelu, x.data(), y.data(), kSize, smooth.data());
+  kernels.soft_cap(capped.data(), kSize, 2);
   double squares = 0;
   for (float value : x) squares += value * value;
   for (int i = 0; i < kSize; ++i) {
     expect(std::abs(normalised[i] - x[i] * y[i] / std::sqrt(squares / kSize + 0.1)) < 1e-5, "norm");
     expect(std::abs(gated[i] - x[i] * y[i] / (1 + std::exp(-x[i]))) < 1e-5, "gate");
+    double bent = std::tanh(std::sqrt(2 / M_PI) * (x[i] + 0.044715 * std::pow(x[i], 3)));
+    expect(std::abs(smooth[i] - x[i] * y[i] * (1 + bent) / 2) < 1e-5, "gelu");
+    expect(std::abs(capped[i] - 2 * std::tanh(x[i] / 2)) < 1e-5, "cap");
+  }
+}
+
+void check_recurrence(const Kernels& kernels) {
+  constexpr int kKeys = 32, kValues = 80, kRows = 5;
+  auto queries = normals(kRows * kKeys), keys = normals(kRows * kKeys);
+  auto values = normals(kRows * kValues), out = values, scratch = normals(kKeys * kValues);
+  std::vector<DeltaRow> rows;
+  for (int r = 0; r < kRows; ++r) {
+    rows.push_back({&queries[r * kKeys], &keys[r * kKeys], &values[r * kValues], 0.9f, 0.03f,
+                    &out[r * kValues], r != 2, nullptr});
+  }
+  kernels.recur({nullptr, rows.data(), kRows, kKeys, kValues, scratch.data()});
+  for (int d = 0; d < kValues; ++d) {
+    std::vector<double> column(kKeys);
+    for (const DeltaRow& row : rows) {
+      std::vector<double> next = column;
+      double recalled = 0, seen = 0;
+      for (int i = 0; i < kKeys; ++i) recalled += (next[i] *= row.decay) * row.key[i];
+      for (int i = 0; i < kKeys; ++i) {
+        seen += (next[i] += row.key[i] * row.rate * (row.value[d] - recalled)) * row.query[i];
+      }
+      expect(std::abs(row.out[d] - seen) < 1e-4, "recurrence", d);
+      if (row.kept) column = next;
+    }
   }
 }
 
@@ -135,6 +165,7 @@ int main() {
     for (int format = 0; format <= int(kLastFormat); ++format) check_product(cpu, Format(format));
     check_attention(cpu->kernels);
     check_rows(cpu->kernels);
+    check_recurrence(cpu->kernels);
     std::printf("%s\n", name.c_str());
   }
   return faults > 0;

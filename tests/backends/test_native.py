@@ -8,23 +8,25 @@ from transformers import AutoModelForCausalLM
 from specrouter.backends.native import _core
 from specrouter.backends.native.executor import NativeExecutor, open_cpu
 from specrouter.backends.native.support import obstacle
-from specrouter.models.executor import Span
+from specrouter.models.executor import Capacity, Near, Span
 from specrouter.models.sources.safetensors import Safetensors
 from tests import tiny
 
 every_set = pytest.mark.parametrize("instruction_set", _core.instruction_sets())
 TOKENS = np.random.default_rng(0).integers(tiny.VOCABULARY, size=150).tolist()
+CAPACITY = Capacity(32, 32, 4)
 PAGES = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
 
 
 def load(folder, instruction_set, quantization="none", threads=2):
     cpu, _ = open_cpu(threads, instruction_set)
-    return NativeExecutor.load(Safetensors(str(folder)), quantization, 32, cpu)
+    return NativeExecutor.load(Safetensors(str(folder)), quantization, CAPACITY, cpu)
 
 
-def error(logits, expected):
-    """The worst row's, relative to the spread of its logits."""
-    return (np.sqrt(((logits - expected) ** 2).mean(axis=1)) / expected.std(axis=1)).max()
+def error(logits, expected, rows=1.0):
+    """The worst in the best share of the rows, relative to the spread of a row's logits."""
+    each = np.sqrt(((logits - expected) ** 2).mean(axis=1)) / expected.std(axis=1)
+    return np.quantile(each, rows)
 
 
 def stock(model, tokens):
@@ -58,17 +60,59 @@ def test_logits_agree_with_transformers(tmp_path, instruction_set, dtype, shape)
     assert error(logits, expected) < (0.05 if rounds_inputs else 0.005)
 
 
-@every_set
+ODD_SHAPES = {
+    "plain": {},
+    "wide": {
+        "hidden_size": 224,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+        "intermediate_size": 160,
+        "initializer_range": 0.03,
+    },
+    "single": {
+        "hidden_size": 96,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 1,
+        "initializer_range": 0.1,
+    },
+}
+ODD_PARTS = {  # Each applies to the families that have that setting.
+    "plain": {},
+    "wide": {
+        "head_dim": 80,
+        "global_head_dim": 144,
+        "linear_num_key_heads": 3,
+        "linear_key_head_dim": 48,
+        "linear_value_head_dim": 80,
+        "num_experts": 37,
+        "num_local_experts": 37,
+        "num_experts_per_tok": 7,
+        "sliding_window": 33,
+        "norm_topk_prob": False,
+    },
+    "single": {"linear_num_key_heads": 6, "num_experts_per_tok": 1, "sliding_window": 2},
+}
+
+
+@pytest.mark.parametrize("shape", ODD_SHAPES)
 @pytest.mark.parametrize("name", tiny.NATIVE_FAMILIES)
-def test_each_family_agrees_with_transformers_and_keeps_its_bits(tmp_path, instruction_set, name):
-    model = tiny.family(name).half()
-    model.save_pretrained(tmp_path, max_shard_size="100KB")
+def test_each_family_agrees_with_transformers_and_keeps_its_bits(tmp_path, name, shape):
+    own = {key: value for key, value in ODD_PARTS[shape].items() if tiny.FAMILIES[name][1].get(key)}
+    tiny.family(name, **ODD_SHAPES[shape] | own).half().save_pretrained(
+        tmp_path, max_shard_size="100KB"
+    )
     assert obstacle(Safetensors(str(tmp_path))) is None
-    executor = load(tmp_path, instruction_set)
-    logits = executor.forward([tiny.span(TOKENS, 0, 150, PAGES)])
-    assert error(logits, stock(AutoModelForCausalLM.from_pretrained(tmp_path), TOKENS)) < 0.005
-    singly = [executor.forward([tiny.span(TOKENS, p, p + 1, PAGES)]) for p in range(150)]
-    assert np.concatenate(singly).tobytes() == logits.tobytes()
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    as_kept, unrounded = tiny.as_kept(model, TOKENS), stock(model, TOKENS)
+    for instruction_set in _core.instruction_sets():
+        executor = load(tmp_path, instruction_set)
+        logits = executor.forward([tiny.span(TOKENS, 0, 150, PAGES)])
+        # At a near-tie, rounding sends a row to another expert.
+        assert error(logits, as_kept, 0.95 if "moe" in name else 1) < 0.005
+        if not name.endswith(("moe", "qwen3_5")):
+            assert error(logits, unrounded) < 0.005
+        singly = [executor.forward([tiny.span(TOKENS, p, p + 1, PAGES)]) for p in range(150)]
+        assert np.concatenate(singly).tobytes() == logits.tobytes()
 
 
 @pytest.fixture(scope="module")
@@ -144,8 +188,7 @@ def test_a_page_spoilt_by_another_model_does_not_reach_later_rows(
     expected = executor.forward([tiny.span(TOKENS, 0, 5, PAGES)])
     broken.model.embed_tokens.weight.data[:] = torch.nan
     broken.save_pretrained(tmp_path)
-    spoiler = NativeExecutor.load(Safetensors(str(tmp_path)), "none", 32, executor._cpu)
-    spoiler = NativeExecutor(spoiler._source, spoiler.weights, executor._store, executor._cpu)
+    spoiler = NativeExecutor(load(tmp_path, instruction_set).weights, executor._stores)
     assert np.isnan(spoiler.forward([tiny.span(TOKENS, 0, 16, PAGES)])).all()
     assert np.array_equal(executor.forward([tiny.span(TOKENS, 0, 5, PAGES)]), expected)
 
@@ -170,9 +213,36 @@ def test_indices_from_python_are_checked(folder, change, cause):
         load(folder / "big", None).forward([Span([1], [0], [0], [0], 1)._replace(**change)])
 
 
+@pytest.mark.parametrize(
+    ("near", "cause"),
+    [
+        (Near([0, 32]), "near page is outside"),
+        (Near([0, -2]), "near page is outside"),
+        (Near([0, 1], fork=32), "near page is outside"),
+        (Near([0]), "past its near pages"),
+        (Near([0, 1], state=4), "state is outside"),
+        (Near([0, 1], into=4, settle=16), "state is outside"),
+        (Near([0, 1], state=0, base=21), "starts before its state"),
+        (Near([0, 1], base=16), "starts before its state"),
+        (Near([0, 1], into=0, settle=32), "must settle within"),
+        (Near([0, 1], state=0, into=0, settle=16), "into another place"),
+    ],
+)
+def test_a_recurrent_models_indices_are_checked(tmp_path, near, cause):
+    tiny.family("qwen3_5").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=cause):
+        load(tmp_path, None).forward([tiny.span(TOKENS, 20, 21, PAGES)._replace(near=near)])
+
+
 @every_set
 @pytest.mark.parametrize(
-    "shape", [{}, {"num_key_value_heads": 4}, {"kind": "mistral", "sliding_window": 9}]
+    "shape",
+    [
+        {},
+        {"num_key_value_heads": 4},
+        {"kind": "mistral", "sliding_window": 9},
+        {"kind": "qwen3_5_text", **tiny.FAMILIES["qwen3_5"][1]},
+    ],
 )
 def test_a_fork_has_the_bits_of_the_same_row_in_a_sequence(tmp_path, instruction_set, shape):
     tiny.model(**shape).save_pretrained(tmp_path)

@@ -1,6 +1,5 @@
 import enum
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +32,10 @@ class Cpu:
     def __init__(self, threads: int, instruction_set: str, /) -> None: ...
 
 class KvStore:
-    def __init__(self, pages: int, layers: int, heads: int, dim: int, /) -> None: ...
+    def __init__(self, pages: int, sizes: list[int], /) -> None: ...
+
+class Stores:
+    def __init__(self, far: KvStore, near: KvStore, states: KvStore, /) -> None: ...
 
 class Matrix:
     def __init__(
@@ -46,18 +48,111 @@ class Matrix:
     def bytes(self) -> int: ...
     def stream(self) -> int: ...
 
-class Model:
+# The classes below are described in csrc/parts/parts.h and csrc/model.h.
+
+class Activation(enum.Enum):
+    silu = 0
+    gelu = 1
+
+class SelfAttention:
     def __init__(
         self,
-        cpu: Cpu,
-        store: KvStore,
+        *,
+        inputs: list[Matrix],
+        output: Matrix,
+        heads: int,
+        kv_heads: int,
+        dim: int,
+        made: int,
+        layer: int,
+        window: int,
+        rope: int,
+        scale: float,
+        gated: bool,
+        query_norm: list[float],
+        key_norm: list[float],
+        value_norm: list[float],
+        growth: float,
+        period: int,
+    ) -> None: ...
+
+class DeltaNet:
+    def __init__(
+        self,
+        *,
+        inputs: list[Matrix],
+        output: Matrix,
+        key_heads: int,
+        heads: int,
+        key_dim: int,
+        dim: int,
+        layer: int,
+        convolution: list[float],
+        decays: list[float],
+        decay_biases: list[float],
+        norm: list[float],
+        tiled: bool,
+    ) -> None: ...
+
+class Mlp:
+    def __init__(
+        self, gate_up: list[Matrix], down: Matrix, activation: Activation, gated: bool, /
+    ) -> None: ...
+
+class Experts:
+    def __init__(
+        self,
+        router: Matrix,
+        router_norm: list[float],
+        experts: list[Mlp],
+        scales: list[float],
+        chosen: int,
+        normalised: bool,
+        /,
+    ) -> None: ...
+
+class LayerInput:
+    def __init__(
+        self, gate: Matrix, output: Matrix, activation: Activation, layer: int, /
+    ) -> None: ...
+
+class Branch:
+    def __init__(self, before: list[float], part: object, after: list[float], /) -> None: ...
+
+class Block:
+    def __init__(
+        self, branches: list[Branch], after: list[float], scale: float, carry: float, /
+    ) -> None: ...
+
+class LayerInputs:
+    def __init__(
+        self,
+        table: Matrix,
+        projection: Matrix,
+        norm: list[float],
+        scale: float,
+        projection_scale: float,
+        /,
+    ) -> None: ...
+
+class Weights:
+    def __init__(
+        self,
         embedding: Matrix,
-        layers: Sequence[tuple[Any, ...]],  # Each a weights.Layer.
+        embedding_scale: float,
+        layer_inputs: LayerInputs | None,
+        blocks: list[Block],
         final_norm: list[float],
         head: Matrix,
-        frequencies: list[float],
-        amplitude: float,
-        epsilon: float,
+        logit_cap: float,
         /,
+    ) -> None: ...
+
+class Rope:
+    def __init__(self, frequencies: list[float], amplitude: float, /) -> None: ...
+
+class Model:
+    def __init__(
+        self, cpu: Cpu, stores: Stores, weights: Weights, ropes: list[Rope], epsilon: float, /
     ) -> None: ...
     def forward(self, spans: Sequence[Span], /) -> NDArray[np.float32]: ...

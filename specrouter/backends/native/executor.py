@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Self
 
 from specrouter.backends.native import _core
-from specrouter.backends.native.weights import Weights, pack
-from specrouter.errors import SetupError
-from specrouter.models.executor import PAGE_SIZE, Array, Span
+from specrouter.backends.native.assembly import assemble, make_stores
+from specrouter.backends.native.weights import Weights
+from specrouter.errors import SetupError, first_line
+from specrouter.models.executor import PAGE_SIZE, Array, Capacity, Span
 from specrouter.models.sources.source import Source
 
 assert PAGE_SIZE == _core.PAGE_SIZE
@@ -26,41 +27,24 @@ class NativeExecutor:
     device = "cpu"
     promise = "bitwise"
 
-    def __init__(
-        self, source: Source, weights: Weights, store: _core.KvStore, cpu: _core.Cpu
-    ) -> None:
+    def __init__(self, weights: Weights, stores: _core.Stores, layers: int | None = None) -> None:
         self.weights = weights
-        self._source = source
-        self._store = store
-        self._cpu = cpu
-        rope = source.architecture.layers[0].mixer.rope
-        assert rope
-        self._model = _core.Model(
-            cpu,
-            store,
-            weights.embedding,
-            weights.layers,
-            weights.final_norm,
-            weights.head,
-            list(rope.frequencies),
-            rope.amplitude,
-            source.architecture.norm_epsilon,
-        )
+        self._stores = stores
+        self._model = assemble(weights, stores, layers)
 
     @classmethod
-    def load(cls, source: Source, quantization: str, pages: int, cpu: _core.Cpu) -> Self:
-        layers = source.architecture.layers
-        mixer = layers[0].mixer
+    def load(cls, source: Source, quantization: str, capacity: Capacity, cpu: _core.Cpu) -> Self:
         try:
-            store = _core.KvStore(pages, len(layers), mixer.kv_heads, mixer.head_dim)
-            return cls(source, pack(source, quantization, cpu), store, cpu)
-        except ValueError as error:
-            raise SetupError(f"{source.name} does not match its config: {error}") from error
+            stores = make_stores(source.architecture, capacity)
+            return cls(Weights(source, quantization, cpu), stores)
+        except (ValueError, TypeError) as error:
+            cause = first_line(error)
+            raise SetupError(f"{source.name} does not match its config: {cause}") from error
 
     def derive(self, quantization: str, layers: int | None) -> "NativeExecutor":
         """A drafter made from these weights, which uses this model's KV memory."""
-        weights = self.weights.derive(quantization, layers)
-        return NativeExecutor(self._source, weights, self._store, self._cpu)
+        own = self.weights
+        return NativeExecutor(Weights(own.source, quantization, own.cpu, own), self._stores, layers)
 
     def forward(self, spans: Sequence[Span]) -> Array:
-        return self._model.forward(spans)[:, : self._source.architecture.vocabulary]
+        return self._model.forward(spans)[:, : self.weights.source.architecture.vocabulary]

@@ -2,7 +2,10 @@
 
 from importlib import import_module
 
+from specrouter.models.architecture import Attention, DeltaNet, Experts, GatedMlp
 from specrouter.models.sources.source import FLOATS, Source
+
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 
 
 def is_built() -> bool:
@@ -27,12 +30,16 @@ def obstacle(source: Source, dtype: str = "auto") -> str | None:
         return f"its weights are {' and '.join(sorted(types))}"
     if dtype != "auto" and [dtype] != [FLOATS.get(each) for each in types]:
         return f"its weights are not stored as {dtype}"
-    for layer in architecture.layers:
-        mixer, mlp = layer.mixer, layer.feed_forward
-        assert mlp
-        if mlp.activation != "silu":
+    widths, heads = [architecture.width], list[int]()
+    for part in {part for layer in architecture.layers for part in layer.parts}:
+        if isinstance(part, Attention | DeltaNet):
+            widths.append(part.heads * part.value_dim)
+            heads += (part.value_dim, part.key_dim if isinstance(part, DeltaNet) else part.head_dim)
+            continue
+        mlp = part.each if isinstance(part, Experts) else part
+        if mlp.activation not in ACTIVATIONS:
             return f"its activation is {mlp.activation}"
-        widths = (architecture.width, mlp.inner, mixer.heads * mixer.head_dim)
-        if mixer.head_dim % 16 or any(width % 32 for width in widths):
-            return "its widths are not multiples of 32, or its heads' of 16"
+        widths.append(mlp.inner if isinstance(mlp, GatedMlp) else mlp.width)
+    if any(width % 32 for width in widths) or any(dim % 16 for dim in heads):
+        return "its widths are not multiples of 32, or its heads' of 16"
     return None

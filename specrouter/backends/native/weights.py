@@ -1,107 +1,57 @@
-"""Packs a checkpoint's weights for the native kernels."""
+"""A checkpoint's weights, packed for the native kernels as they are first asked for."""
 
-from dataclasses import dataclass, replace
-from itertools import chain, groupby
-from typing import NamedTuple, Self
-
-import numpy as np
+from itertools import groupby
 
 from specrouter.backends.native import _core
 from specrouter.models.sources.source import BLOCKS, FLOATS, Source
 
 FORMATS = FLOATS | {name: name.lower() for name in BLOCKS} | {"Q8_0": "int8", "Q4_0": "int4"}
 
-
-class Layer(NamedTuple):
-    attention_norm: list[float]
-    qkv: list[_core.Matrix]  # One, or more if the file holds them in different types.
-    output: _core.Matrix
-    mlp_norm: list[float]
-    gate_up: list[_core.Matrix]
-    down: _core.Matrix
-    query_norm: list[float]
-    key_norm: list[float]
-    window: int
-
-    def quantised(self, quantization: str) -> Self:
-        return self._replace(
-            qkv=[_quantised(matrix, quantization) for matrix in self.qkv],
-            output=_quantised(self.output, quantization),
-            gate_up=[_quantised(matrix, quantization) for matrix in self.gate_up],
-            down=_quantised(self.down, quantization),
-        )
+Stack = list[_core.Matrix]  # One, or more if the file holds them in different types.
 
 
-@dataclass(frozen=True)
 class Weights:
-    embedding: _core.Matrix  # As the file has it: only the rows of the tokens at hand are read.
-    layers: list[Layer]
-    final_norm: list[float]
-    head: _core.Matrix
-    quantization: str
+    def __init__(
+        self, source: Source, quantization: str, cpu: _core.Cpu, parent: "Weights | None" = None
+    ) -> None:
+        """With a parent, they are made from its weights. Whatever stays the same is shared."""
+        self.source = source
+        self.quantization = quantization
+        self.cpu = cpu
+        self.stacks: dict[tuple[str, ...], Stack] = {}  # Those that rows are multiplied by.
+        self._parent = parent
+        self._whole: dict[str, _core.Matrix] = parent._whole if parent else {}
 
-    def derive(self, quantization: str, layers: int | None) -> Self:
-        """The first layers, at a lower precision. Whatever stays the same is shared."""
-        change = "none" if quantization == self.quantization else quantization
-        return replace(
-            self,
-            layers=[layer.quantised(change) for layer in self.layers[:layers]],
-            head=_quantised(self.head, change),
-            quantization=quantization,
-        )
+    def stack(self, *modules: str) -> Stack:
+        """Their outputs, side by side."""
+        if modules not in self.stacks:
+            if self._parent:
+                found, precision = self._parent.stack(*modules), self._parent.quantization
+            elif modules[0] in self._whole:
+                found, precision = [self._whole[modules[0]]], "none"
+            else:
+                alike = groupby(modules, lambda name: self.source.tensor(f"{name}.weight").dtype)
+                found, precision = [self._pack(*group) for _, group in alike], "none"
+            if self.quantization != precision:
+                found = [matrix.quantise(_core.Format[self.quantization]) for matrix in found]
+            self.stacks[modules] = found
+        return self.stacks[modules]
 
-    def matrices(self) -> list[_core.Matrix]:
-        """Those that a pass reads."""
-        own = ([*x.qkv, x.output, *x.gate_up, x.down] for x in self.layers)
-        return [*chain.from_iterable(own), self.head]
+    def matrix(self, module: str) -> _core.Matrix:
+        return self.stack(module)[0]
 
+    def whole(self, module: str) -> _core.Matrix:
+        """As the file has it: a table of which a pass reads a few rows, or a router."""
+        if module not in self._whole:
+            self._whole[module] = self._pack(module)
+        return self._whole[module]
 
-def pack(source: Source, quantization: str, cpu: _core.Cpu) -> Weights:
-    def gains(name: str) -> list[float]:
-        return list(source.floats(f"{name}.weight").tolist())
+    def has(self, module: str) -> bool:
+        return f"{module}.weight" in self.source.tensors
 
-    def if_any(name: str) -> list[float]:
-        return list(source.floats(name).tolist()) if name in source.tensors else []
-
-    def matrix(*names: str) -> _core.Matrix:
-        dtype = source.tensor(f"{names[0]}.weight").dtype
-        if stored := FORMATS.get(dtype):
-            parts = [source.rows(f"{name}.weight") for name in names]
-        else:
-            parts = [source.floats(f"{name}.weight").view(np.uint8) for name in names]
-        bias = [number for name in names for number in if_any(f"{name}.bias")]
-        return _core.Matrix(cpu, parts, _core.Format[stored or "float32"], bias)
-
-    def stack(*names: str) -> list[_core.Matrix]:
-        alike = groupby(names, lambda name: source.tensor(f"{name}.weight").dtype)
-        return [matrix(*group) for _, group in alike]
-
-    def layer(prefix: str, window: int) -> Layer:
-        return Layer(
-            gains(f"{prefix}.input_layernorm"),
-            stack(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv")),
-            matrix(f"{prefix}.self_attn.o_proj"),
-            gains(f"{prefix}.post_attention_layernorm"),
-            stack(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj"),
-            matrix(f"{prefix}.mlp.down_proj"),
-            if_any(f"{prefix}.self_attn.q_norm.weight"),
-            if_any(f"{prefix}.self_attn.k_norm.weight"),
-            window,
-        ).quantised(quantization)
-
-    embedding = matrix("model.embed_tokens")
-    tied = source.architecture.tied
-    return Weights(
-        embedding,
-        [
-            layer(f"model.layers.{i}", each.mixer.window)
-            for i, each in enumerate(source.architecture.layers)
-        ],
-        gains("model.norm"),
-        _quantised(embedding if tied else matrix("lm_head"), quantization),
-        quantization,
-    )
-
-
-def _quantised(matrix: _core.Matrix, quantization: str) -> _core.Matrix:
-    return matrix if quantization == "none" else matrix.quantise(_core.Format[quantization])
+    def _pack(self, *modules: str) -> _core.Matrix:
+        stored = FORMATS.get(self.source.tensor(f"{modules[0]}.weight").dtype, "float32")
+        parts = [self.source.rows(f"{module}.weight") for module in modules]
+        biases = [f"{module}.bias" for module in modules if f"{module}.bias" in self.source.tensors]
+        bias = [number for name in biases for number in self.source.floats(name).tolist()]
+        return _core.Matrix(self.cpu, parts, _core.Format[stored], bias)

@@ -1,32 +1,43 @@
-"""Llama, Mistral, and Qwen 2 and 3. Biases and heads' norms are there if their tensors are."""
+"""Llama's layer, which most families vary. As it stands: Mistral, Qwen 2 and 3, and Phi-3 and 4."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from specrouter.models.architecture import Architecture, GatedMlp, Layer, Rope
-
-# Within a model's context, none of these depends on the length of the sequence.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
+from specrouter.models.architecture import (
+    Architecture,
+    Attention,
+    Block,
+    Branch,
+    DeltaNet,
+    Experts,
+    GatedMlp,
+    Layer,
+)
+from specrouter.models.families.rope import rope_of
 
 
 def complete(outline: Architecture, config: Any) -> Architecture:
-    settings = config.rope_parameters
-    if settings["rope_type"] not in _ROPE_TYPES or settings.get("partial_rotary_factor", 1) != 1:
-        return replace(outline, gap="its rotary embedding is of an unusual kind")
-    rope = _rope(config, outline.layers[0].mixer.head_dim)
-    mlp = GatedMlp(config.intermediate_size, config.hidden_act)
-    layers = tuple(Layer(replace(layer.mixer, rope=rope), mlp) for layer in outline.layers)
-    return replace(outline, layers=layers, norm_epsilon=config.rms_norm_eps, gap="")
+    return with_layers(outline, config, (layer(m, mlp(config)) for m in mixers(outline, config)))
 
 
-def _rope(config: Any, dim: int) -> Rope:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+def mixers(outline: Architecture, config: Any, **changes: Any) -> list[Attention]:
+    plain = [each.mixer for each in outline.layers if isinstance(each.mixer, Attention)]
+    changes = {"rope": rope_of(config, plain[0].head_dim)} | changes
+    return [replace(mixer, **changes) for mixer in plain]
 
-    settings = config.rope_parameters
-    if settings["rope_type"] == "default":
-        frequencies = float(settings["rope_theta"]) ** (-np.arange(0, dim, 2) / dim)
-        return Rope(tuple(frequencies.tolist()))
-    scaled, amplitude = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config)
-    return Rope(tuple(scaled.tolist()), amplitude)
+
+def mlp(config: Any) -> GatedMlp:
+    return GatedMlp("mlp", config.intermediate_size, config.hidden_act)
+
+
+def layer(mixer: Attention | DeltaNet, *feed_forward: GatedMlp | Experts) -> Layer:
+    second = tuple(Branch("post_attention_layernorm", part) for part in feed_forward)
+    return Layer((Block((Branch("input_layernorm", mixer),)), Block(second)))
+
+
+def with_layers(
+    outline: Architecture, config: Any, layers: Iterable[Layer], **changes: Any
+) -> Architecture:
+    changes = {"norm_epsilon": config.rms_norm_eps, "gap": ""} | changes
+    return replace(outline, layers=tuple(layers), **changes)

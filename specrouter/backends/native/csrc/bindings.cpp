@@ -1,14 +1,17 @@
 // The Python module. Its types are described in ../_core.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "model.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 using namespace specrouter;
 
 namespace {
@@ -16,13 +19,15 @@ namespace {
 using RawRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Indices = std::vector<int>;
-using Gains = std::vector<float>;
-using Shared = std::shared_ptr<Matrix>;
-using LayerParts = std::tuple<Gains, Stack, Shared, Gains, Stack, Shared, Gains, Gains, int>;
+using Numbers = std::vector<float>;
+using NearFields = std::tuple<Indices, int, int, int, int, int>;
+using SpanFields =
+    std::tuple<Indices, Indices, Indices, Indices, int, int, int, std::optional<NearFields>>;
+using Store = std::shared_ptr<KvStore>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& parts, Format format,
-          Gains bias) {
+          Numbers bias) {
   require(!parts.empty(), "a matrix needs at least one part");
   size_t row_bytes = parts[0].shape(1);
   std::vector<const std::byte*> rows;
@@ -41,33 +46,21 @@ Shared quantise(const Matrix& source, Format format) {
   return std::make_shared<Matrix>(source, format);
 }
 
-Gains row(const Matrix& matrix, int output) {
+Numbers row(const Matrix& matrix, int output) {
   require(output >= 0 && output < matrix.outputs(), "the matrix has no such output");
-  Gains weights(matrix.inputs());
+  Numbers weights(matrix.inputs());
   matrix.unpack(output, weights.data());
   return weights;
 }
 
-void assemble(Model* self, std::shared_ptr<Cpu> cpu, std::shared_ptr<KvStore> store,
-              Shared embedding, const std::vector<LayerParts>& layers, Gains final_norm,
-              Shared head, Gains frequencies, float amplitude, float epsilon) {
-  Weights weights{embedding, head, {}, final_norm, frequencies, amplitude, epsilon};
-  for (const auto& [attention_norm, qkv, output, mlp_norm, gate_up, down, query_norm, key_norm,
-                    window] : layers) {
-    require(output && down, "a layer lacks a matrix");
-    weights.layers.push_back(
-        {attention_norm, mlp_norm, qkv, gate_up, output, down, query_norm, key_norm, window});
-  }
-  new (self) Model(std::move(cpu), std::move(weights), std::move(store));
-}
-
-Logits forward(Model& model,
-               std::vector<std::tuple<Indices, Indices, Indices, Indices, int, int, int>> batch) {
+Logits forward(Model& model, std::vector<SpanFields> batch) {
   std::vector<Span> spans;
   size_t rows = 0;
-  for (auto& [tokens, positions, slots, pages, wanted, fork, reach] : batch) {
+  for (auto& [tokens, positions, slots, pages, wanted, fork, reach, given] : batch) {
+    Near near = given ? std::apply([](auto&... each) { return Near{std::move(each)...}; }, *given)
+                      : Near{pages, fork, -1, 0, -1, 0};
     spans.push_back({std::move(tokens), std::move(positions), std::move(slots), std::move(pages),
-                     wanted, fork, reach});
+                     wanted, fork, reach, std::move(near)});
     rows += wanted;
   }
   std::unique_ptr<float[]> logits;
@@ -77,6 +70,44 @@ Logits forward(Model& model,
   }
   nb::capsule owner(logits.get(), [](void* data) noexcept { delete[] static_cast<float*>(data); });
   return Logits(logits.release(), {rows, size_t(model.logits_stride())}, owner);
+}
+
+void bind_parts(nb::module_& m) {
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu);
+  nb::class_<SelfAttention>(m, "SelfAttention")
+      .def(nb::init<Stack, Shared, int, int, int, int, int, int, int, float, bool, Gains, Gains,
+                    Gains, float, int>(),
+           "inputs"_a, "output"_a, "heads"_a, "kv_heads"_a, "dim"_a, "made"_a, "layer"_a,
+           "window"_a, "rope"_a, "scale"_a, "gated"_a, "query_norm"_a, "key_norm"_a, "value_norm"_a,
+           "growth"_a, "period"_a);
+  nb::class_<DeltaNet>(m, "DeltaNet")
+      .def(nb::init<Stack, Shared, int, int, int, int, int, Numbers, Numbers, Numbers, Gains,
+                    bool>(),
+           "inputs"_a, "output"_a, "key_heads"_a, "heads"_a, "key_dim"_a, "dim"_a, "layer"_a,
+           "convolution"_a, "decays"_a, "decay_biases"_a, "norm"_a, "tiled"_a);
+  nb::class_<Mlp>(m, "Mlp").def(nb::init<Stack, Shared, Activation, bool>());
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<Shared, Gains, std::vector<Mlp>, Numbers, int, bool>());
+  nb::class_<LayerInput>(m, "LayerInput").def(nb::init<Shared, Shared, Activation, int>());
+}
+
+void bind_model(nb::module_& m) {
+  nb::class_<KvStore>(m, "KvStore").def(nb::init<int, const std::vector<size_t>&>());
+  nb::class_<Stores>(m, "Stores").def(nb::init<Store, Store, Store>());
+  nb::class_<Rope>(m, "Rope").def(nb::init<Numbers, float>());
+  nb::class_<Branch>(m, "Branch").def(nb::init<Gains, Part, Gains>());
+  nb::class_<Block>(m, "Block").def(nb::init<std::vector<Branch>, Gains, float, float>());
+  nb::class_<LayerInputs>(m, "LayerInputs").def(nb::init<Shared, Shared, Gains, float, float>());
+  nb::class_<Weights>(m, "Weights")
+      .def(nb::init<Shared, float, std::optional<LayerInputs>, std::vector<Block>, Gains, Shared,
+                    float>(),
+           "embedding"_a, "embedding_scale"_a, "layer_inputs"_a.none(), "blocks"_a, "final_norm"_a,
+           "head"_a, "logit_cap"_a);
+  nb::class_<Model>(m, "Model")
+      .def(nb::init<std::shared_ptr<Cpu>, Stores, Weights, std::vector<Rope>, float>())
+      .def("forward", forward);
 }
 
 }  // namespace
@@ -104,7 +135,6 @@ NB_MODULE(_core, m) {
       .value("q6_k", Format::q6_k)
       .value("iq4_xs", Format::iq4_xs);
   nb::class_<Cpu>(m, "Cpu").def(nb::init<int, const std::string&>());
-  nb::class_<KvStore>(m, "KvStore").def(nb::init<int, int, int, int>());
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", pack)
       .def("quantise", quantise, Unlocked())
@@ -112,5 +142,6 @@ NB_MODULE(_core, m) {
       .def("product", &Matrix::product)
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("stream", &Matrix::stream, Unlocked());
-  nb::class_<Model>(m, "Model").def("__init__", assemble).def("forward", forward);
+  bind_parts(m);
+  bind_model(m);
 }

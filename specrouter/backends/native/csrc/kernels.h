@@ -43,7 +43,7 @@ struct Product {
 // float16 keys as [dim][position] and then values as [position][dim].
 struct Attention {
   const uint16_t* head;  // The head's place in page 0.
-  size_t page_stride;
+  ptrdiff_t page_stride;
   const int* pages[kQueryTile];
   int shared;   // The pages, from the first, that are the same for every query.
   int skipped;  // Pages after the first that are passed over. Positions are counted without them.
@@ -56,6 +56,33 @@ struct Attention {
   float* scores;            // Scratch: count * (the greatest length + 2 * kScorePadding).
 };
 
+// One row of a gated delta rule, for one head. With S the state:
+//   change = rate × (value − decay × Sᵀkey),  S ← decay × S + key ⊗ change,  out = Sᵀquery.
+struct DeltaRow {
+  const float *query, *key, *value;
+  float decay, rate;
+  float* out;    // Or null.
+  bool kept;     // Whether later rows start from its state, or from the one before it.
+  float* saved;  // Unless this is null, its state is written here.
+};
+
+// A state's layout is the kernel's own.
+struct Recurrence {
+  const float* state;  // Null stands for zeros.
+  const DeltaRow* rows;
+  int count, key_dim, value_dim;
+  float* scratch;  // As large as a state.
+};
+
+// A convolution along positions, followed by SiLU, for channels [first, first + size).
+struct Convolution {
+  const uint16_t* const* inputs;  // A row of float16 for each tap, the oldest first.
+  const float* weights;           // [tap][channel]
+  int taps, channels;
+};
+
+enum class Activation { silu, gelu, sigmoid };
+
 struct Kernels {
   const char* name;
   Layout (*layout)(Format);
@@ -66,7 +93,11 @@ struct Kernels {
   void (*store)(const float* key, const float* value, int dim, uint16_t* head, int offset);
   void (*normalise)(const float* row, const float* gain, int size, float epsilon, float* out);
   void (*rotate)(float* head, const float* cosines, const float* sines, int dim);
-  void (*gate)(float* gate, const float* up, int size);
+  void (*gate)(Activation, const float* gate, const float* up, int size, float* out);
+  void (*soft_cap)(float* row, int size, float cap);
+  void (*halve)(const float* row, int size, uint16_t* out);
+  void (*convolve)(const Convolution&, int first, int size, float* out);
+  void (*recur)(const Recurrence&);
   uint32_t (*read)(const std::byte* data, size_t bytes);
 };
 

@@ -1,36 +1,41 @@
-// The memory of a model's KV pages. Which page belongs to whom is decided in Python.
+// The memory of a model's pages, or of its recurrent states. Python decides whose each one is.
 #pragma once
 
-#include "kernels.h"
+#include <vector>
+
 #include "memory.h"
 #include "require.h"
 
 namespace specrouter {
 
-// Stored as float16 [page][layer][head], so that memory is committed page by page.
+// Stored as [page][layer], so that memory is committed page by page. Page -1 is nobody's.
 class KvStore {
  public:
-  KvStore(int page_count, int layer_count, int head_count, int head_dim)
-      : pages(page_count), layers(layer_count), heads(head_count), dim(head_dim) {
-    require(pages > 0 && layers > 0 && heads > 0 && dim > 0 && dim % 16 == 0,
-            "a KV store needs positive sizes, and heads that are a multiple of 16 wide");
-    require(double(pages) * layers * heads * dim < 0x1p44, "the KV store is too large");
-    memory_ = Memory(pages * page_stride() * sizeof(uint16_t));
+  // `sizes` has each layer's part of a page, in 16-bit units.
+  KvStore(int page_count, const std::vector<size_t>& sizes) : pages(page_count), starts_{0} {
+    for (size_t size : sizes) {
+      require(size % 16 == 0 && size < size_t(1) << 32, "a layer's state has an impossible size");
+      starts_.push_back(starts_.back() + size);
+    }
+    require(pages >= 0 && (pages + 1.0) * page_stride() < 0x1p48, "the KV store is too large");
+    memory_ = Memory((pages + size_t(1)) * page_stride() * sizeof(uint16_t));
   }
 
-  size_t head_size() const { return size_t(2) * kPageSize * dim; }
+  size_t page_stride() const { return starts_.back(); }
 
-  // One head of padding keeps the same head of successive pages out of the same cache sets.
-  size_t page_stride() const { return (size_t(layers) * heads + 1) * head_size(); }
-
-  uint16_t* head(int page, int layer, int index) const {
-    return memory_.data<uint16_t>() + page * page_stride() +
-           (size_t(layer) * heads + index) * head_size();
+  bool holds(int layer, size_t size) const {
+    return layer >= 0 && layer + 1 < int(starts_.size()) &&
+           starts_[layer + 1] - starts_[layer] == size;
   }
 
-  const int pages, layers, heads, dim;
+  uint16_t* at(int page, int layer) const {
+    return memory_.data<uint16_t>() + (page + 1) * page_stride() + starts_[layer];
+  }
+
+  const int pages;
 
  private:
+  std::vector<size_t> starts_;
   Memory memory_;
 };
 

@@ -109,28 +109,32 @@ void Matrix::encode(const float* values, int row, int rows, std::byte* encoded) 
 
 void Matrix::multiply(const std::byte* encoded, int rows, float* out, size_t stride,
                       bool accumulate) const {
+  cpu_->threads.for_each(
+      panels(), [&](int p, int) { multiply_panel(p, encoded, rows, out, stride, accumulate); });
+}
+
+void Matrix::multiply_panel(int p, const std::byte* encoded, int rows, float* out, size_t stride,
+                            bool accumulate) const {
   int count = tiles(rows);
-  cpu_->threads.for_each(panels(), [&](int p, int) {
-    for (int tile = 0; tile < count; ++tile) {
-      int first = first_row(tile, rows);
-      // One tile is bound by memory and fetches just ahead of itself. Several share out the
-      // fetching of the next panel, so that memory stays busy while they compute.
-      size_t ahead = count == 1 ? kPrefetchBytes : panel_bytes() + panel_bytes() * tile / count;
-      cpu_->kernels.multiply(format_, {.weights = panel(p),
-                                       .inputs = encoded + encoded_bytes(first),
-                                       .rows = first_row(tile + 1, rows) - first,
-                                       .spans = spans_,
-                                       .out = out + first * stride + p * layout_.panel,
-                                       .out_stride = stride,
-                                       .accumulate = accumulate,
-                                       .prefetch = panel(p) + ahead,
-                                       .prefetch_step = size_t(layout_.span_bytes / count)});
-    }
-    int begin = p * layout_.panel, end = std::min(begin + layout_.panel, int(bias_.size()));
-    for (int row = 0; row < rows && begin < end; ++row) {
-      for (int i = begin; i < end; ++i) out[row * stride + i] += bias_[i];
-    }
-  });
+  for (int tile = 0; tile < count; ++tile) {
+    int first = first_row(tile, rows);
+    // One tile is bound by memory and fetches just ahead of itself. Several share out the
+    // fetching of the next panel, so that memory stays busy while they compute.
+    size_t ahead = count == 1 ? kPrefetchBytes : panel_bytes() + panel_bytes() * tile / count;
+    cpu_->kernels.multiply(format_, {.weights = panel(p),
+                                     .inputs = encoded + encoded_bytes(first),
+                                     .rows = first_row(tile + 1, rows) - first,
+                                     .spans = spans_,
+                                     .out = out + first * stride + p * layout_.panel,
+                                     .out_stride = stride,
+                                     .accumulate = accumulate,
+                                     .prefetch = panel(p) + ahead,
+                                     .prefetch_step = size_t(layout_.span_bytes / count)});
+  }
+  int begin = p * layout_.panel, end = std::min(begin + layout_.panel, int(bias_.size()));
+  for (int row = 0; row < rows && begin < end; ++row) {
+    for (int i = begin; i < end; ++i) out[row * stride + i] += bias_[i];
+  }
 }
 
 std::vector<float> Matrix::product(const std::vector<float>& values) const {

@@ -19,6 +19,7 @@ class Matrix {
   Matrix(const Matrix& source, Format format);
 
   const Cpu* cpu() const { return cpu_.get(); }
+  Format format() const { return format_; }
   int inputs() const { return spans_ * layout_.span; }
   int outputs() const { return outputs_; }
   int padded_outputs() const { return panels() * layout_.panel; }
@@ -34,6 +35,10 @@ class Matrix {
   void encode(const float* values, int row, int rows, std::byte* encoded) const;
   void multiply(const std::byte* encoded, int rows, float* out, size_t stride,
                 bool accumulate) const;
+  // One thread's piece of `multiply`.
+  int panels() const { return (outputs_ + layout_.panel - 1) / layout_.panel; }
+  void multiply_panel(int index, const std::byte* encoded, int rows, float* out, size_t stride,
+                      bool accumulate) const;
 
   // Both phases, for [row][input]. Returns [row][output].
   std::vector<float> product(const std::vector<float>& values) const;
@@ -44,7 +49,6 @@ class Matrix {
  private:
   Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Format format);
 
-  int panels() const { return (outputs_ + layout_.panel - 1) / layout_.panel; }
   size_t panel_bytes() const { return size_t(spans_) * layout_.span_bytes; }
   std::byte* panel(int index) const { return memory_.data() + index * panel_bytes(); }
   int tiles(int rows) const { return (rows + layout_.tile - 1) / layout_.tile; }

@@ -2,234 +2,169 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 namespace specrouter {
 
-Model::Model(std::shared_ptr<Cpu> cpu, Weights weights, std::shared_ptr<KvStore> store)
-    : cpu_(std::move(cpu)), weights_(std::move(weights)), store_(std::move(store)) {
+Model::Model(std::shared_ptr<Cpu> cpu, Stores stores, Weights weights, std::vector<Rope> ropes,
+             float epsilon)
+    : cpu_(std::move(cpu)),
+      weights_(std::move(weights)),
+      pass_{*cpu_,
+            std::move(stores),
+            size_t(weights_.embedding->inputs()),
+            epsilon,
+            std::move(ropes),
+            weights_.layer_inputs ? size_t(weights_.layer_inputs->table->inputs()) : 0} {
   const Weights& w = weights_;
-  require(!w.layers.empty() && int(w.layers.size()) <= store_->layers,
-          "a model needs from one layer to as many as its KV store has");
-  auto fits = [&](const std::shared_ptr<Matrix>& matrix, size_t outputs, size_t inputs) {
-    return matrix->cpu() == cpu_.get() && size_t(matrix->outputs()) == outputs &&
-           size_t(matrix->inputs()) == inputs;
-  };
-  auto stack_fits = [&](const Stack& stack, size_t outputs) {
-    for (const auto& matrix : stack) {
-      if (!matrix || !fits(matrix, matrix->outputs(), width())) return false;
-      outputs -= matrix->outputs();
-    }
-    return outputs == 0;
-  };
-  heads_ = w.layers[0].output->inputs() / store_->dim;
-  require(heads_ > 0 && heads_ % store_->heads == 0, "query heads must be a multiple of KV heads");
-  require(w.frequencies.size() * 2 == size_t(store_->dim), "one frequency per pair of dimensions");
-  require(fits(w.head, w.embedding->outputs(), width()) && w.final_norm.size() == width(),
+  size_t width = pass_.width;
+  pass_.angles.resize(pass_.ropes.size());
+  require(pass_.fits(w.head, w.embedding->outputs(), width) && w.final_norm.size() == width,
           "the embedding, the final norm and the head do not fit together");
-  size_t inner = w.layers[0].down->inputs();
-  for (const Layer& layer : w.layers) {
-    require(layer.attention_norm.size() == width() && layer.mlp_norm.size() == width() &&
-                stack_fits(layer.qkv, qkv_width()) && fits(layer.output, width(), query_width()) &&
-                stack_fits(layer.gate_up, 2 * inner) && fits(layer.down, width(), inner),
-            "a layer's weights do not have the shapes of the model");
-    require(layer.query_norm.size() == layer.key_norm.size() && layer.window >= 0 &&
-                (layer.key_norm.empty() || layer.key_norm.size() == size_t(store_->dim)),
-            "a layer's window, or the norms of its heads, do not fit the model");
+  if (const auto& own = w.layer_inputs) {
+    require(own->table->outputs() >= w.embedding->outputs() && !own->norm.empty() &&
+                own->norm.size() % 16 == 0 && pass_.layer_inputs % own->norm.size() == 0 &&
+                pass_.fits(own->projection, pass_.layer_inputs, width),
+            "the layers' own inputs do not have the shapes of the model");
   }
+  for (const Block& block : w.blocks) {
+    require(!block.branches.empty() && pass_.fits(block.after, width), "a norm does not fit");
+    for (const Branch& branch : block.branches) {
+      require(pass_.fits(branch.before, width) && pass_.fits(branch.after, width),
+              "a norm does not fit");
+      std::visit([&](const auto& part) { part.check(pass_); }, branch.part);
+      auto* attention = std::get_if<SelfAttention>(&branch.part);
+      bool recurrent = std::holds_alternative<DeltaNet>(branch.part);
+      windowed_ |= attention && attention->window;
+      recurrent_ |= recurrent;
+      if (!recurrent && !(attention && attention->made)) continue;
+      require(block.branches.size() == 1, "a part that keeps state needs a block of its own");
+      last_state_ = &block;
+    }
+  }
+  require(last_state_, "a model needs a layer");
 }
 
 std::unique_ptr<float[]> Model::forward(const std::vector<Span>& spans) {
   std::lock_guard lock(cpu_->busy);
   begin(spans);
-  size_t inner = weights_.layers[0].down->inputs(), mlp_stride = 2 * inner + kWidestPanel;
-  float* hidden = hidden_.data<float>();
-  float* qkv = qkv_.reserve<float>(rows_.size() * qkv_stride());
-  float* mixed = mixed_.reserve<float>(rows_.size() * query_width());
-  float* gate_up = gate_up_.reserve<float>(rows_.size() * mlp_stride);
+  if (weights_.layer_inputs) make_layer_inputs(*weights_.layer_inputs);
+  for (const Block& block : weights_.blocks) run(block);
 
-  for (int index = 0, count = int(weights_.layers.size()); index < count; ++index) {
-    const Layer& layer = weights_.layers[index];
-    project_normalised(layer.qkv, layer.attention_norm, qkv, qkv_stride());
-    rotate_and_store(index);
-    if (index == count - 1) keep_wanted_rows();
-    attend(index);
-    project(*layer.output, hidden, width(), true,
-            [&](int row, int) { return mixed + row * query_width(); });
-    project_normalised(layer.gate_up, layer.mlp_norm, gate_up, mlp_stride);
-    project(*layer.down, hidden, width(), true, [&](int row, int) {
-      float* gate = gate_up + row * mlp_stride;
-      cpu_->kernels.gate(gate, gate + inner, int(inner));
-      return gate;
-    });
-  }
-  std::unique_ptr<float[]> logits(new float[rows_.size() * logits_stride()]);
-  project_normalised({weights_.head}, weights_.final_norm, logits.get(), logits_stride());
+  size_t stride = logits_stride();
+  std::unique_ptr<float[]> logits(new float[pass_.count() * stride]);
+  pass_.project_stream({weights_.head}, weights_.final_norm, logits.get(), stride);
+  cpu_->threads.for_each(weights_.logit_cap ? pass_.count() : 0, [&](int row, int) {
+    cpu_->kernels.soft_cap(&logits[row * stride], int(stride), weights_.logit_cap);
+  });
   return logits;
 }
 
 void Model::check(const Span& span) const {
-  auto below = [](const std::vector<int>& values, size_t end) {
-    return std::all_of(values.begin(), values.end(),
-                       [&](int value) { return value >= 0 && size_t(value) < end; });
+  auto within = [](const std::vector<int>& values, int least, size_t end) {
+    return std::ranges::all_of(values, [&](int v) { return v >= least && v < ptrdiff_t(end); });
   };
   size_t rows = span.tokens.size();
+  const Stores& stores = pass_.stores;
   require(span.positions.size() == rows && span.slots.size() == rows,
           "a span needs one position and one slot per token");
   require(span.wanted >= 0 && size_t(span.wanted) <= rows, "more rows are wanted than were given");
   require(span.reach >= 0, "a span's reach is negative");
-  require(below(span.tokens, weights_.embedding->outputs()), "a token is outside the vocabulary");
-  require(below(span.pages, store_->pages) && span.fork < store_->pages,
+  require(within(span.tokens, 0, weights_.embedding->outputs()),
+          "a token is outside the vocabulary");
+  require(within(span.pages, 0, stores.far->pages) && span.fork < stores.far->pages,
           "a page is outside the KV store");
-  require(below(span.slots, size_t(store_->pages) * kPageSize), "a slot is outside the KV store");
-  require(below(span.positions, span.pages.size() * kPageSize), "a position is past its pages");
+  require(within(span.slots, 0, size_t(stores.far->pages) * kPageSize),
+          "a slot is outside the KV store");
+  require(within(span.positions, 0, span.pages.size() * kPageSize), "a position is past its pages");
+  if (!windowed_ && !recurrent_) return;
+
+  const Near& near = span.near;
+  require(within(near.pages, -1, stores.near->pages) && near.fork < stores.near->pages,
+          "a near page is outside the KV store");
+  require(within(span.positions, 0, near.pages.size() * kPageSize),
+          "a position is past its near pages");
+  if (!recurrent_ || !rows) return;
+  require(within({near.state, near.into}, -1, stores.states->pages),
+          "a state is outside the store");
+  require(std::ranges::adjacent_find(span.positions, [](int a, int b) { return b != a + 1; }) ==
+              span.positions.end(),
+          "a recurrent model's positions must follow one another");
+  require(near.base >= 0 && near.base <= span.positions.front() && (near.state >= 0 || !near.base),
+          "a span starts before its state");
+  require(near.into < 0 || (near.into != near.state && near.settle > near.base &&
+                            near.settle <= span.positions.back() + 1),
+          "a state must settle within its span, into another place");
 }
 
-// Lists the rows, and looks up each one's embedding and rotation.
+// Lists the rows, and looks up each one's embedding and rotations.
 void Model::begin(const std::vector<Span>& spans) {
-  rows_.clear();
+  pass_.rows.clear();
   for (const Span& span : spans) {
     check(span);
     for (int i = 0, count = int(span.tokens.size()); i < count; ++i) {
-      bool wanted = i >= count - span.wanted;
-      rows_.push_back({&span, span.tokens[i], span.positions[i], span.slots[i], wanted,
-                       i == 0 ? span.fork : -1});
+      pass_.rows.push_back({&span, pass_.count(), span.tokens[i], span.positions[i], span.slots[i],
+                            i >= count - span.wanted, i == 0});
     }
   }
-  size_t dim = store_->dim;
-  float* hidden = hidden_.reserve<float>(rows_.size() * width());
-  float* angles = angles_.reserve<float>(rows_.size() * dim);
-  cpu_->threads.for_each(int(rows_.size()), [&](int row, int) {
-    weights_.embedding->unpack(rows_[row].token, hidden + row * width());
-    for (size_t i = 0; i < dim / 2; ++i) {
-      float angle = float(rows_[row].position) * weights_.frequencies[i];
-      angles[row * dim + i] = weights_.amplitude * std::cos(angle);
-      angles[row * dim + dim / 2 + i] = weights_.amplitude * std::sin(angle);
+  pass_.hidden.reserve<float>(pass_.count() * pass_.width);
+  for (size_t r = 0; r < pass_.ropes.size(); ++r) {
+    pass_.angles[r].reserve<float>(pass_.count() * 2 * pass_.ropes[r].frequencies.size());
+  }
+  cpu_->threads.for_each(pass_.count(), [&](int row, int) {
+    float* stream = pass_.stream(row);
+    weights_.embedding->unpack(pass_.rows[row].token, stream);
+    for (size_t i = 0; i < pass_.width; ++i) stream[i] *= weights_.embedding_scale;
+    for (size_t r = 0; r < pass_.ropes.size(); ++r) {
+      const Rope& rope = pass_.ropes[r];
+      size_t half = rope.frequencies.size();
+      float* angles = pass_.angles[r].data<float>() + row * 2 * half;
+      for (size_t i = 0; i < half; ++i) {
+        float angle = float(pass_.rows[row].position) * rope.frequencies[i];
+        angles[i] = rope.amplitude * std::cos(angle);
+        angles[half + i] = rope.amplitude * std::sin(angle);
+      }
     }
   });
 }
 
-// Threads take whole heads: neighbouring positions share the cache lines of a head's keys.
-void Model::rotate_and_store(int layer) {
-  const Kernels& kernels = cpu_->kernels;
-  int dim = store_->dim, group = heads_ / store_->heads;
-  cpu_->threads.for_each(store_->heads, [&](int head, int) {
-    for (size_t row = 0; row < rows_.size(); ++row) {
-      const float* cosines = angles_.data<float>() + row * dim;
-      float* queries = qkv_.data<float>() + row * qkv_stride();
-      float* key = queries + query_width() + head * dim;
-      auto turn = [&](float* values, const std::vector<float>& gain) {
-        if (!gain.empty()) kernels.normalise(values, gain.data(), dim, weights_.epsilon, values);
-        kernels.rotate(values, cosines, cosines + dim / 2, dim);
-      };
-      for (int q = head * group; q < (head + 1) * group; ++q) {
-        turn(queries + q * dim, weights_.layers[layer].query_norm);
-      }
-      turn(key, weights_.layers[layer].key_norm);
-      int slot = rows_[row].slot, fork = rows_[row].fork;
-      uint16_t* page = store_->head(slot / kPageSize, layer, head);
-      if (fork >= 0) {
-        std::memmove(page, store_->head(fork, layer, head), store_->head_size() * sizeof *page);
-      }
-      kernels.store(key, key + store_->heads * dim, dim, page, slot % kPageSize);
-    }
+void Model::make_layer_inputs(const LayerInputs& w) {
+  size_t size = pass_.layer_inputs;
+  float* projected = pass_.projected.reserve<float>(pass_.count() * size);
+  float* inputs = pass_.inputs.reserve<float>(pass_.count() * size);
+  pass_.project_stream({w.projection}, {}, projected, size);
+  cpu_->threads.for_each(pass_.count(), [&](int row, int) {
+    float *own = inputs + row * size, *other = projected + row * size;
+    w.table->unpack(pass_.rows[row].token, own);
+    for (size_t i = 0; i < size; ++i) other[i] *= w.projection_scale;
+    for (size_t i = 0; i < size; i += w.norm.size()) pass_.normalised(other + i, w.norm, other + i);
+    for (size_t i = 0; i < size; ++i) own[i] = own[i] * w.scale + other[i];
   });
 }
 
-// Once the last layer's keys and values are stored, nothing reads the other rows again.
-void Model::keep_wanted_rows() {
-  float *hidden = hidden_.data<float>(), *qkv = qkv_.data<float>();
-  size_t kept = 0;
-  for (size_t row = 0; row < rows_.size(); ++row) {
-    if (!rows_[row].wanted) continue;
-    if (kept != row) {
-      std::copy_n(hidden + row * width(), width(), hidden + kept * width());
-      std::copy_n(qkv + row * qkv_stride(), query_width(), qkv + kept * qkv_stride());
-      rows_[kept] = rows_[row];
-    }
-    ++kept;
+void Model::run(const Block& block) {
+  auto run_branch = [&](const Branch& branch, float* out, bool accumulate) {
+    Flow flow{branch.before, out, accumulate, &block == last_state_};
+    std::visit([&](const auto& part) { part.run(pass_, flow); }, branch.part);
+  };
+  if (!pass_.count()) return;
+  const std::vector<Branch>& branches = block.branches;
+  bool plain = block.after.empty() && block.scale == 1 && block.carry == 1;
+  if (plain && branches.size() == 1 && branches[0].after.empty()) {
+    return run_branch(branches[0], pass_.stream(0), true);
   }
-  rows_.resize(kept);
-}
-
-void Model::attend(int layer) {
-  // For one KV head, query i is head i % group of row i / group. A tile stays within one span and
-  // the forks that follow it.
-  int dim = store_->dim, group = heads_ / store_->heads, queries = int(rows_.size()) * group;
-  int window = weights_.layers[layer].window;
-  std::vector<int> starts, shared;
-  size_t longest = 0;
-  for (int i = 0; i < queries; ++i) {
-    const Span& span = *rows_[i / group].span;
-    longest = std::max(longest, size_t(rows_[i / group].position) + 1);
-    bool follows = i > 0 && &span == rows_[(i - 1) / group].span;
-    if (i == 0 || i - starts.back() == kQueryTile || !(follows || span.fork >= 0)) {
-      starts.push_back(i);
-      shared.push_back(int(span.pages.size()));
-    } else if (!follows) {
-      const std::vector<int>& first = rows_[starts.back() / group].span->pages;
-      auto same = std::ranges::mismatch(first, span.pages).in1 - first.begin();
-      shared.back() = std::min(shared.back(), int(same));
+  size_t width = pass_.width, each = pass_.count() * width;
+  float* results = results_.reserve<float>(branches.size() * each);
+  for (size_t b = 0; b < branches.size(); ++b) run_branch(branches[b], results + b * each, false);
+  cpu_->threads.for_each(pass_.count(), [&](int row, int) {
+    float *sum = results + row * width, *stream = pass_.stream(row);
+    for (size_t b = 0; b < branches.size(); ++b) {
+      float* own = sum + b * each;
+      pass_.normalised(own, branches[b].after, own);
+      for (size_t i = 0; i < width && b; ++i) sum[i] += own[i];
     }
-  }
-  int tiles = int(starts.size());
-  starts.push_back(queries);
-  size_t scratch = kQueryTile * (longest / kScorePadding + 3) * kScorePadding;
-  float* scores = per_thread_.reserve<float>(cpu_->threads.count() * scratch);
-
-  cpu_->threads.for_each(store_->heads * tiles, [&](int task, int thread) {
-    int head = task / tiles, first = starts[task % tiles];
-    Attention a{};
-    a.head = store_->head(0, layer, head);
-    a.page_stride = store_->page_stride();
-    a.shared = shared[task % tiles];
-    a.dim = dim;
-    a.count = starts[task % tiles + 1] - first;
-    a.scale = 1.0f / std::sqrt(float(dim));
-    a.scores = scores + thread * scratch;
-    if (int reach = window ? 0 : rows_[first / group].span->reach) {
-      int earliest = rows_[first / group].position;
-      for (int q = 1; q < a.count; ++q) {
-        earliest = std::min(earliest, rows_[(first + q) / group].position);
-      }
-      a.skipped = std::max(0, (earliest - reach) / kPageSize - 1);
-    }
-    for (int q = 0; q < a.count; ++q) {
-      int row = (first + q) / group, column = (head * group + (first + q) % group) * dim;
-      a.queries[q] = qkv_.data<float>() + row * qkv_stride() + column;
-      a.out[q] = mixed_.data<float>() + row * query_width() + column;
-      a.pages[q] = rows_[row].span->pages.data();
-      a.lengths[q] = rows_[row].position + 1 - a.skipped * kPageSize;
-      a.starts[q] = window ? std::max(0, a.lengths[q] - window) : 0;
-    }
-    cpu_->kernels.attend(a);
+    pass_.normalised(sum, block.after, sum);
+    for (size_t i = 0; i < width; ++i) stream[i] = block.carry * (stream[i] + block.scale * sum[i]);
   });
-}
-
-// Multiplies by `matrix` the rows that source(row, thread) gives.
-template <class Source>
-void Model::project(const Matrix& matrix, float* out, size_t stride, bool accumulate,
-                    const Source& source) {
-  int rows = int(rows_.size());
-  std::byte* encoded = encoded_.reserve<std::byte>(matrix.encoded_bytes(rows));
-  cpu_->threads.for_each(
-      rows, [&](int row, int thread) { matrix.encode(source(row, thread), row, rows, encoded); });
-  matrix.multiply(encoded, rows, out, stride, accumulate);
-}
-
-// Each matrix writes over the padding of the one before.
-void Model::project_normalised(const Stack& stack, const std::vector<float>& gain, float* out,
-                               size_t stride) {
-  float* scratch = per_thread_.reserve<float>(cpu_->threads.count() * width());
-  for (const auto& matrix : stack) {
-    project(*matrix, out, stride, false, [&](int row, int thread) {
-      float* normalised = scratch + thread * width();
-      cpu_->kernels.normalise(hidden_.data<float>() + row * width(), gain.data(), int(width()),
-                              weights_.epsilon, normalised);
-      return normalised;
-    });
-    if (out) out += matrix->outputs();
-  }
 }
 
 }  // namespace specrouter

@@ -28,12 +28,26 @@ void rotate(float* head, const float* cosines, const float* sines, int dim) {
   }
 }
 
-// gate = silu(gate) * up
-void gate(float* gate, const float* up, int size) {
+// out = activation(gate) × up. GELU is in its tanh form, which is also x times a sigmoid.
+void gate(Activation activation, const float* gate, const float* up, int size, float* out) {
   for (int i = 0; i < size; i += kLanes) {
     Floats g = load<Floats>(gate + i);
-    save(gate + i, g / (1.0f + exponential(-g)) * load<Floats>(up + i));
+    Floats odds = activation == Activation::gelu ? g * (1.59576912f + 0.0713548163f * g * g) : g;
+    Floats above = activation == Activation::sigmoid ? splat(1.0f) : g;
+    save(out + i, above / (1.0f + exponential(-odds)) * load<Floats>(up + i));
   }
+}
+
+// row = cap × tanh(row / cap). NaN stays NaN.
+void soft_cap(float* row, int size, float cap) {
+  for (int i = 0; i < size; i += kLanes) {
+    Floats x = load<Floats>(row + i);
+    save(row + i, x == x ? cap - 2 * cap / (1.0f + exponential(x * (2 / cap))) : x);
+  }
+}
+
+void halve(const float* row, int size, uint16_t* out) {
+  for (int i = 0; i < size; i += kLanes) save(out + i, saturate(load<Floats>(row + i)));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "product.h"
 #include "quantise.h"
+#include "recurrence.h"
 #include "rows.h"
 
 #define QUOTED(name) #name
@@ -9,7 +10,8 @@
 
 namespace specrouter::isa {
 
-extern constinit const Kernels ISA{NAME_OF(ISA), layout,    quantise, encode, multiply, attend,
-                                   store,        normalise, rotate,   gate,   read};
+extern constinit const Kernels ISA{NAME_OF(ISA), layout, quantise,  encode, multiply,
+                                   attend,       store,  normalise, rotate, gate,
+                                   soft_cap,     halve,  convolve,  recur,  read};
 
 }  // namespace specrouter::isa

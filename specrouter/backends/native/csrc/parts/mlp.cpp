@@ -1,0 +1,48 @@
+#include <cmath>
+
+#include "parts.h"
+
+namespace specrouter {
+
+void Mlp::check(const Pass& pass) const {
+  require(down && pass.fits(down, pass.width, down->inputs()) &&
+              pass.fits(gate_up, size_t(2) * down->inputs() + gated),
+          "a layer's weights do not have the shapes of the model");
+}
+
+void Mlp::run(Pass& pass, Flow flow) const {
+  int inner = down->inputs();
+  size_t stride = size_t(2) * inner + (1 + gated) * kWidestPanel;
+  float* projected = pass.projected.reserve<float>(pass.count() * stride);
+  pass.project_stream(gate_up, flow.norm, projected, stride);
+  pass.project(*down, flow.out, pass.width, flow.accumulate, [&](int row, int) {
+    float* gate = projected + row * stride;
+    pass.cpu.kernels.gate(activation, gate, gate + inner, inner, gate);
+    if (gated) {
+      float share = 1 / (1 + std::exp(-gate[2 * inner]));
+      for (int i = 0; i < inner; ++i) gate[i] *= share;
+    }
+    return gate;
+  });
+}
+
+void LayerInput::check(const Pass& pass) const {
+  require(output && pass.fits(output, pass.width, output->inputs()) &&
+              pass.fits(gate, output->inputs(), pass.width) && layer >= 0 &&
+              (layer + size_t(1)) * output->inputs() <= pass.layer_inputs,
+          "a layer's own input does not have the shape of the model");
+}
+
+void LayerInput::run(Pass& pass, Flow flow) const {
+  size_t size = output->inputs();
+  float* gates = pass.projected.reserve<float>(pass.count() * size);
+  pass.project_stream({gate}, flow.norm, gates, size);
+  pass.project(*output, flow.out, pass.width, flow.accumulate, [&](int row, int) {
+    const float* own = pass.inputs.data<float>() + pass.rows[row].index * pass.layer_inputs;
+    float* gated = gates + row * size;
+    pass.cpu.kernels.gate(activation, gated, own + layer * size, int(size), gated);
+    return gated;
+  });
+}
+
+}  // namespace specrouter

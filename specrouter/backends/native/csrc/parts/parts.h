@@ -1,0 +1,78 @@
+// The parts that layers are made of. `check` throws unless a part fits the pass that will run it.
+#pragma once
+
+#include <variant>
+
+#include "../pass.h"
+
+namespace specrouter {
+
+struct SelfAttention {
+  // The queries, each followed by its gate if `gated`; then any keys; then any values.
+  Stack inputs;
+  Shared output;
+  int heads, kv_heads, dim;
+  int made;   // 2: keys and values. 1: keys, which are the values too. 0: it reads another layer's.
+  int layer;  // In the near store if it has a window, and else in the far one.
+  int window;
+  int rope;  // Among the pass's, or -1.
+  float scale;
+  bool gated;
+  Gains query_norm, key_norm, value_norm;
+  float growth;  // Queries are multiplied by 1 + growth × log(1 + position / period).
+  int period;
+
+  void check(const Pass& pass) const;
+  void run(Pass& pass, Flow flow) const;
+};
+
+// A gated delta rule behind a short convolution.
+struct DeltaNet {
+  Stack inputs;  // The outputs' gates, queries, keys, values, and each head's rate and decay.
+  Shared output;
+  int key_heads, heads, key_dim, dim;
+  int layer;                       // In the near store and among the states.
+  std::vector<float> convolution;  // [tap][channel]
+  std::vector<float> decays, decay_biases;
+  Gains norm;
+  bool tiled;  // Whether `output` takes every key head's first value head, then their second...
+
+  void check(const Pass& pass) const;
+  void run(Pass& pass, Flow flow) const;
+};
+
+struct Mlp {
+  Stack gate_up;  // If `gated`, one more output scales the result through a sigmoid.
+  Shared down;
+  Activation activation;
+  bool gated;
+
+  void check(const Pass& pass) const;
+  void run(Pass& pass, Flow flow) const;
+};
+
+struct Experts {
+  Shared router;
+  Gains router_norm;
+  std::vector<Mlp> experts;
+  std::vector<float> scales;  // For each expert.
+  int chosen;
+  bool normalised;  // Whether the chosen ones' shares add up to one.
+
+  void check(const Pass& pass) const;
+  void run(Pass& pass, Flow flow) const;
+};
+
+// Gates this layer's own input by the stream.
+struct LayerInput {
+  Shared gate, output;
+  Activation activation;
+  int layer;
+
+  void check(const Pass& pass) const;
+  void run(Pass& pass, Flow flow) const;
+};
+
+using Part = std::variant<SelfAttention, DeltaNet, Mlp, Experts, LayerInput>;
+
+}  // namespace specrouter

@@ -1,0 +1,97 @@
+// A forward pass under way: its rows, its working memory, and the products that all parts use.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "kv_store.h"
+#include "matrix.h"
+
+namespace specrouter {
+
+using Gains = std::vector<float>;  // Of an RMS norm. With none, there is no norm.
+using Shared = std::shared_ptr<Matrix>;
+// Matrices whose outputs lie side by side. A file may hold each in another format.
+using Stack = std::vector<Shared>;
+
+// These two are described in models/executor.py.
+struct Near {
+  std::vector<int> pages;
+  int fork, state, base, into, settle;
+};
+
+struct Span {
+  std::vector<int> tokens, positions, slots, pages;
+  int wanted, fork, reach;
+  Near near;
+};
+
+struct Stores {
+  std::shared_ptr<KvStore> far, near, states;
+};
+
+// The rotary embedding. It pairs dimension i with i + frequencies.size(), and leaves the rest.
+struct Rope {
+  std::vector<float> frequencies;  // In radians a position.
+  float amplitude;
+};
+
+struct Row {
+  const Span* span;
+  int index;  // In the whole pass, before any rows were dropped.
+  int token, position, slot;
+  bool wanted, first;
+};
+
+// What a part reads, and where its result goes. Each is [row][width].
+struct Flow {
+  const Gains& norm;  // Of the stream, as the part reads it.
+  float* out;
+  bool accumulate;
+  bool last_state;  // No later part keeps state, so this one drops the rows that are not wanted.
+};
+
+struct Pass {
+  Cpu& cpu;
+  Stores stores;
+  size_t width;
+  float epsilon;
+  std::vector<Rope> ropes;
+  size_t layer_inputs;  // The width of all layers' own inputs together.
+
+  std::vector<Row> rows{};
+  std::vector<Memory> angles{};  // For each of `ropes`: [row's index][cosines, then sines].
+  Memory hidden{}, inputs{};     // The stream, and the layers' own inputs by the row's index.
+  Memory projected{}, mixed{}, spare{}, encoded{}, per_thread{};
+
+  int count() const { return int(rows.size()); }
+  float* stream(int row) const { return hidden.data<float>() + row * width; }
+
+  bool fits(const Shared& matrix, size_t outputs, size_t inputs) const;
+  bool fits(const Stack& stack, size_t outputs) const;
+  static bool fits(const Gains& gains, size_t size) {
+    return gains.empty() || gains.size() == size;
+  }
+
+  // Drops the other rows from the stream, and from one more buffer.
+  void keep_wanted_rows(float* other, size_t stride);
+
+  // The row's norm, in `out` unless there is no norm.
+  const float* normalised(const float* row, const Gains& gains, float* out) const;
+
+  // Multiplies by `matrix` the rows that source(row, thread) gives.
+  template <class Source>
+  void project(const Matrix& matrix, float* out, size_t stride, bool accumulate,
+               const Source& source) {
+    std::byte* all = encoded.reserve<std::byte>(matrix.encoded_bytes(count()));
+    cpu.threads.for_each(count(), [&](int row, int thread) {
+      matrix.encode(source(row, thread), row, count(), all);
+    });
+    matrix.multiply(all, count(), out, stride, accumulate);
+  }
+
+  // Each row of `out` needs kWidestPanel of padding.
+  void project_stream(const Stack& stack, const Gains& norm, float* out, size_t stride);
+};
+
+}  // namespace specrouter

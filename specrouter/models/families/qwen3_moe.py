@@ -1,0 +1,21 @@
+"""Qwen 3 with experts, in some layers or in all."""
+
+from typing import Any
+
+from specrouter.models.architecture import Architecture, Experts, GatedMlp
+from specrouter.models.families import llama
+
+
+def complete(outline: Architecture, config: Any) -> Architecture:
+    def feed_forward(index: int) -> Experts | GatedMlp:
+        dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+        return llama.mlp(config) if dense or not config.num_experts else experts(config)
+
+    mixers = enumerate(llama.mixers(outline, config))
+    return llama.with_layers(outline, config, (llama.layer(m, feed_forward(i)) for i, m in mixers))
+
+
+def experts(config: Any) -> Experts:
+    each = GatedMlp("mlp.experts", config.moe_intermediate_size, config.hidden_act)
+    normalised = getattr(config, "norm_topk_prob", True)
+    return Experts(each, "mlp.gate", config.num_experts, config.num_experts_per_tok, normalised)
