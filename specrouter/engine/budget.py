@@ -45,7 +45,7 @@ class Budget:
         None, if another transcript is computing the same page: this one will share it instead.
         """
         most, done = transcript.lag(drafter), transcript.computed[drafter]
-        page = transcript.shareable(done)
+        page = transcript.shareable(drafter, done)
         if self.ms <= 0 or (drafter, page) in self._under_way:
             return 0
         if page:

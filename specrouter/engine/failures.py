@@ -5,7 +5,8 @@ from collections import Counter
 
 from specrouter.engine.generation import Generation
 from specrouter.errors import EngineError, SpecRouterError, first_line, is_out_of_memory
-from specrouter.kv.transcript import KvCache, Transcript
+from specrouter.kv.cache import KvCache
+from specrouter.kv.transcript import Transcript
 from specrouter.models.pool import Pool
 from specrouter.names import Chain
 from specrouter.sampling.grammar import Strained

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from specrouter.engine.budget import Budget
 from specrouter.engine.generation import Generation
 from specrouter.engine.schedule import Claim, schedule, sent_back
-from specrouter.kv.transcript import KvCache
+from specrouter.kv.cache import KvCache
 
 
 class Queue:
@@ -14,6 +14,7 @@ class Queue:
         self.preemptions = 0
         self._target = target
         self._pages = cache.pools[target].size
+        self._bound = cache.near[target].bound if target in cache.near else None
         self._max_running = max_running
         self._all: list[Generation] = []
 
@@ -35,7 +36,8 @@ class Queue:
             generation.transcript.adopt_prefix()
         before = set(self.running)
         claims = [self._claim(g, g in before, budget) for g in self._all]
-        grants = schedule(claims, self._pages, self._max_running, budget.ms)
+        near = self._bound.pages if self._bound else 0
+        grants = schedule(claims, self._pages, self._max_running, budget.ms, near)
         rows = {self._all[index]: count for index, count in grants.rows.items()}
         self.running, budget.ms = list(rows), grants.spare_ms
 
@@ -44,13 +46,16 @@ class Queue:
             self.preemptions += 1
         # Cached pages are all claimed before any is taken to be written over.
         for generation in rows.keys() - before:
+            if not generation.transcript.promise(self._target):
+                make_room()
             generation.transcript.adopt_prefix()
         for transcript in (generation.transcript for generation in rows):
             if not transcript.reserve([self._target], len(transcript.tokens)):
                 make_room()
                 reserved = transcript.reserve([self._target], len(transcript.tokens))
                 assert reserved, "the schedule granted pages that do not exist"
-        return rows
+        # What was just given back may have let a prompt skip further than its claim said.
+        return {g: min(count, g.transcript.lag(self._target)) for g, count in rows.items()}
 
     def sweep(self) -> list[Generation]:
         """Forgets the requests that have ended, and returns them."""
@@ -76,5 +81,6 @@ class Queue:
             rows - scoring,  # The last row scores no token of the prompt.
             budget.row_ms(computed, rows, scoring),
             streaming=rows == 1 and generation.produced > 0,
-            next_page=transcript.shareable(computed),
+            next_page=transcript.shareable(self._target, computed),
+            near=self._bound.needs(transcript.pages_needed) if self._bound else 0,
         )

@@ -22,6 +22,7 @@ class Claim(NamedTuple):
     row_ms: float  # and what each adds to a pass.
     streaming: bool = False  # Its answer has begun, and its one row gives the next token.
     next_page: bytes | None = None  # Claims that name the same page can share one computation.
+    near: int = 0  # The near pages that it must be promised.
 
 
 class Grants(NamedTuple):
@@ -31,9 +32,11 @@ class Grants(NamedTuple):
     spare_ms: float
 
 
-def schedule(claims: Sequence[Claim], pages: int, places: int, budget_ms: float) -> Grants:
-    """`claims` are in their order in the queue. Each alone fits the `pages` that there are."""
-    rows = dict.fromkeys(_seat(claims, pages, places), 0)
+def schedule(
+    claims: Sequence[Claim], pages: int, places: int, budget_ms: float, near: int = 0
+) -> Grants:
+    """`claims` are in their order in the queue. Each alone fits the pages that there are."""
+    rows = dict.fromkeys(_seat(claims, pages, near, places), 0)
     streams: dict[Hashable, int] = {}
     for index in rows:
         if claims[index].streaming:
@@ -81,21 +84,23 @@ def _ranked(claims: Sequence[Claim]) -> list[int]:
     return sorted(queue, key=in_key.__getitem__)
 
 
-def _seat(claims: Sequence[Claim], pages: int, places: int) -> list[int]:
+def _seat(claims: Sequence[Claim], pages: int, near: int, places: int) -> list[int]:
     seated: list[int] = []
-    held, room, blocked = set[int](), pages, False
+    held, room, near_room, blocked = set[int](), pages, near, False
     for index in _ranked(claims):
         if len(seated) == places:
             break
         claim = claims[index]
         needed = claim.missing + len(set(claim.pages) - held)
         # A large claim that passed a blocked one would soon lose its pages, and its work, to it.
-        if needed > room or (blocked and not claim.running and needed > pages / places):
+        large = needed > pages / places or claim.near > near / places
+        if needed > room or claim.near > near_room or (blocked and large and not claim.running):
             blocked = True
         else:
             seated.append(index)
             held.update(claim.pages)
             room -= needed
+            near_room -= claim.near
     return seated
 
 

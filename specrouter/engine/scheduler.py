@@ -11,7 +11,8 @@ from specrouter.engine.options import Options
 from specrouter.engine.policy import Policy
 from specrouter.engine.queue import Queue
 from specrouter.engine.request import Output, Request
-from specrouter.kv.transcript import KvCache, Transcript
+from specrouter.kv.cache import KvCache
+from specrouter.kv.transcript import Transcript
 from specrouter.models.pool import Pool
 from specrouter.profiling.meter import Meter
 from specrouter.profiling.probe import Prober

@@ -32,12 +32,11 @@ class PagePool:
     def find(self, digest: bytes) -> int | None:
         return self._by_digest.get(digest)
 
-    def share(self, digest: bytes) -> int | None:
+    def share(self, digest: bytes) -> int:
         """The published page with this digest, now held once more."""
-        page = self.find(digest)
-        if page is not None:
-            self._cached.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
+        page = self._by_digest[digest]
+        self._cached.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
         return page
 
     def publish(self, page: int, digest: bytes) -> None:

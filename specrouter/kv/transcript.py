@@ -2,10 +2,13 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, cast
 
-from specrouter.kv.pages import PagePool
+from specrouter.kv.cache import KvCache
+from specrouter.kv.near import NearState
+from specrouter.kv.recurrence import Recurrence
+from specrouter.kv.window import Window
 from specrouter.models.executor import PAGE_SIZE, Span
 
 
@@ -14,14 +17,6 @@ class Branch(NamedTuple):
 
     position: int
     token: int
-
-
-class KvCache:
-    """The page pools of a pool of models. A drafter made from the target uses the target's."""
-
-    def __init__(self, owners: Mapping[str, str], pages: int) -> None:
-        self.owners = dict(owners)
-        self.pools = {owner: PagePool(pages) for owner in owners.values()}
 
 
 class Transcript:
@@ -41,6 +36,13 @@ class Transcript:
         self._published = dict.fromkeys(cache.pools, 0)  # Pages at the start of each table.
         self._digests: list[bytes] = []
         self._branches: dict[Branch, tuple[str, int]] = {}  # The owner, and the branch's own page.
+        digest = None if scope is None else self._digest
+        self._near: dict[str, NearState] = {
+            owner: Window(pool, digest)
+            if pool.bound.window
+            else Recurrence(pool, digest, self.committed)
+            for owner, pool in cache.near.items()
+        }
 
     @property
     def pages_needed(self) -> int:
@@ -67,6 +69,8 @@ class Transcript:
         """Makes every token final, and offers the pages that are now complete to others."""
         self.committed = len(self.tokens)
         self._trim(self.pages_needed)
+        for owner, near in self._near.items():
+            near.passed(self._final(self.computed[owner]))
         if self.scope is None:
             return
         for owner, table in self._tables.items():
@@ -80,42 +84,46 @@ class Transcript:
         if self.scope is None:
             return
         for owner, table in self._tables.items():
-            pool = self._cache.pools[owner]
-            for index in range(
-                self.computed[owner] // PAGE_SIZE, (self.committed - 1) // PAGE_SIZE
-            ):
-                page = pool.share(self._digest(index))
-                if page is None:
-                    break
-                if index < len(table):
-                    pool.release(table[index])
-                table[index : index + 1] = [page]
-                self.advance(owner, (index + 1) * PAGE_SIZE)
+            done, near = self.computed[owner] // PAGE_SIZE, self._near.get(owner)
+            common, point = self._cached(owner, done)
+            if point > done and (not near or near.promise(point)):
+                pool, own = self._cache.pools[owner], table[done:point]
+                table[done:point] = (pool.share(self._digest(i)) for i in range(done, point))
+                for page in own:
+                    pool.release(page)
+                if near:
+                    near.resume(point)
+                self.advance(owner, point * PAGE_SIZE)
+            if near and common > point:
+                near.expect(common)
 
     def resumable(self, owner: str) -> tuple[list[int], int]:
         """The model's pages and computed length: as they are, or as `adopt_prefix` would leave
         a transcript that has none."""
         if table := self._tables[owner]:
             return table, self.computed[owner]
-        pool, found = self._cache.pools[owner], list[int]()
-        while digest := self.shareable(len(found) * PAGE_SIZE):
-            if (page := pool.find(digest)) is None:
-                break
-            found.append(page)
-        return found, len(found) * PAGE_SIZE
+        find, point = self._cache.pools[owner].find, self._cached(owner, 0)[1]
+        return [cast(int, find(self._digest(i))) for i in range(point)], point * PAGE_SIZE
 
-    def shareable(self, position: int) -> bytes | None:
-        """The digest of this position's page, if `adopt_prefix` could take that from another."""
-        index = position // PAGE_SIZE
+    def shareable(self, model: str, computed: int) -> bytes | None:
+        """The digest of the next page at whose end `adopt_prefix` could take over from another."""
+        near = self._near.get(self._cache.owners[model])
+        index = near.awaited(computed) if near else computed // PAGE_SIZE
         whole = self.scope is not None and index < (self.committed - 1) // PAGE_SIZE
         return self._digest(index) if whole else None
 
     def room(self, models: Iterable[str]) -> int:
         """The most positions that `reserve` could give all of these models."""
         owners = {self._cache.owners[model] for model in models}
-        return PAGE_SIZE * min(
-            len(self._tables[o]) + self._cache.pools[o].available for o in owners
-        )
+        pages = min(len(self._tables[o]) + self._cache.pools[o].available for o in owners)
+        for owner in owners & self._near.keys():
+            pages = self._near[owner].room(pages)
+        return PAGE_SIZE * pages
+
+    def promise(self, model: str) -> bool:
+        """Sets aside the model's near pages, which `reserve` does too."""
+        near = self._near.get(model)
+        return not near or near.promise(self.pages_needed)
 
     def reserve(self, models: Iterable[str], length: int) -> bool:
         """Takes the pages for `length` positions of these models: all of them, or none."""
@@ -123,9 +131,16 @@ class Transcript:
         if length > self.room(owners):
             return False
         for owner in owners:
-            missing = -(-length // PAGE_SIZE) - len(self._tables[owner])
-            self._tables[owner] += (self._cache.pools[owner].take() for _ in range(missing))
+            pages, table = -(-length // PAGE_SIZE), self._tables[owner]
+            table += (self._cache.pools[owner].take() for _ in range(pages - len(table)))
+            if near := self._near.get(owner):
+                near.promise(pages)
         return True
+
+    def farthest(self, model: str) -> int:
+        """Where the model's next pass should end, at the latest."""
+        near = self._near.get(model)
+        return near.farthest(self._final(self.computed[model])) if near else len(self.tokens)
 
     def span(self, model: str, end: int, wanted: int) -> Span:
         """The rows that bring a model up to `end`. Their pages must be reserved."""
@@ -134,22 +149,25 @@ class Transcript:
         assert start >= self.computed[owner], "a drafter would overwrite the target's KV"
         table, positions = self._tables[owner], list(range(start, end))
         slots = [table[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
-        return Span(self.tokens[start:end], positions, slots, table, wanted)
+        final = self._final(end) if model == owner else None
+        near = self._near[owner].prepare(end, final) if owner in self._near else None
+        return Span(self.tokens[start:end], positions, slots, table, wanted, near=near)
 
     def branch_out(self, model: str, branches: list[Branch]) -> list[Branch]:
         """Lends a page to each branch while there are any, until the step ends."""
-        pool = self._cache.pools[model]
+        pool, near = self._cache.pools[model], self._near.get(model)
         for branch in branches[: pool.available]:
-            self._branches[branch] = model, pool.take()
+            if not near or near.lend(branch, branch.position, len(self.tokens)):
+                self._branches[branch] = model, pool.take()
         return list(self._branches)
 
     def branch_span(self, branch: Branch) -> Span:
         """The branch's one row. It must follow the transcript's own span in the batch."""
         (model, page), (index, offset) = self._branches[branch], divmod(branch.position, PAGE_SIZE)
         table, slot = self._tables[model], page * PAGE_SIZE + offset
-        return Span(
-            [branch.token], [branch.position], [slot], [*table[:index], page], 1, table[index]
-        )
+        near = self._near[model].branch(branch, branch.position) if model in self._near else None
+        pages = [*table[:index], page]
+        return Span([branch.token], [branch.position], [slot], pages, 1, table[index], near=near)
 
     def follow(self, branch: Branch) -> None:
         """The last token is the branch's, so its page takes the place of the transcript's own."""
@@ -157,6 +175,8 @@ class Transcript:
         (model, page), index = self._branches[branch], branch.position // PAGE_SIZE
         self._branches[branch] = model, self._tables[model][index]
         self._tables[model][index] = page
+        if near := self._near.get(model):
+            near.follow(branch, branch.position)
         self.advance(model, len(self.tokens))
 
     def advance(self, model: str, end: int) -> None:
@@ -164,6 +184,8 @@ class Transcript:
         for other, owner in self._cache.owners.items():
             if model in (other, owner):
                 self.computed[other] = end
+        if near := self._near.get(model):
+            near.passed(self._final(end))
 
     def release(self) -> None:
         """Gives back every page. The committed tokens stay, and can be computed again."""
@@ -181,6 +203,22 @@ class Transcript:
             # The end first, so that the start of a prefix is the last to be evicted.
             while len(table) > pages:
                 self._cache.pools[owner].release(table.pop())
+        for near in self._near.values():
+            near.trim(pages)
+
+    def _cached(self, owner: str, done: int) -> tuple[int, int]:
+        """Going on from `done` pages: how many the cache has, and after how many of those the
+        model can resume."""
+        find, common = self._cache.pools[owner].find, done
+        most = (self.committed - 1) // PAGE_SIZE * (self.scope is not None)
+        while common < most and find(self._digest(common)) is not None:
+            common += 1
+        near = self._near.get(owner)
+        return common, near.resume_point(done, common) if near and common > done else common
+
+    def _final(self, computed: int) -> int:
+        """No rollback goes below this: `restart_step` undoes the last committed token's row."""
+        return min(computed, self.committed - 1)
 
     def _forget(self, position: int) -> None:
         for model, computed in self.computed.items():

@@ -9,6 +9,20 @@ PAGE_SIZE = 16  # Positions in a KV page.
 Array: TypeAlias = Any
 
 
+class Near(NamedTuple):
+    """What a sequence has for the layers that keep only their latest positions."""
+
+    pages: list[int]  # As a span's, but of the near pages, and -1 where there is none.
+    fork: int = -1
+    # A recurrent layer starts from this state, which has taken in positions [0, base), and finds
+    # the inputs of later ones in the near pages. State -1 has taken in nothing.
+    state: int = -1
+    base: int = 0
+    # Unless this is -1, the state as it is after positions [0, settle) is written there.
+    into: int = -1
+    settle: int = 0
+
+
 class Span(NamedTuple):
     """The rows that one sequence adds to a batch.
 
@@ -27,6 +41,15 @@ class Span(NamedTuple):
     # Unless this is 0, an executor may let each row see only the first page and this many of the
     # latest positions. It saves time at the cost of exactness, so it is never for the target.
     reach: int = 0
+    near: Near | None = None  # With none, the near pages have the same numbers as the others.
+
+
+class Capacity(NamedTuple):
+    """The size of an executor's KV memory."""
+
+    pages: int
+    near: int
+    states: int
 
 
 class Executor(Protocol):

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from dataclasses import asdict
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from statistics import median
 
@@ -85,8 +85,11 @@ def measure_latencies(
 def _time_pass(model: Model, rows: int) -> float:
     size = min(PAGE_SIZE, model.context)
     runs = [list(range(min(size, rows - first))) for first in range(0, rows, size)]
+    # Tokens that differ, so that the rows of a mixture choose different experts.
+    tokens = (model.vocabulary * (row + 1) // (rows + 1) // 4 for row in range(rows))
+    spans = [Span(list(islice(tokens, len(run))), run, run, [0], len(run)) for run in runs]
     began = time.perf_counter()
-    float(model.forward([Span([0] * len(run), run, run, [0], len(run)) for run in runs])[0, 0])
+    float(model.forward(spans)[0, 0])
     return 1000 * (time.perf_counter() - began)
 
 
@@ -99,7 +102,7 @@ def _latency(model: Model, measured: list[float]) -> Latency:
     # Until long contexts are observed: KV is read as fast as weights are, and attention's float32
     # products take twice as long as those of the weights.
     placement = model.placement
-    products = 2 * sum(mixer.heads * mixer.head_dim for mixer in placement.mixers)
+    products = 2 * sum(mixer.heads * mixer.head_dim for mixer in placement.unbounded)
     return Latency(
         curve,
         per_context=curve[0] * placement.kv_bytes / placement.read_bytes,

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from specrouter.kv.transcript import KvCache, Transcript
+from specrouter.kv.cache import KvCache
+from specrouter.kv.transcript import Transcript
 from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.pool import Pool
 from specrouter.routing.agreement import band
@@ -78,6 +79,7 @@ def compare(
                     record.observe(there, verdict.outcomes, verdict.divergences, weight)
             drafts[model] = own
         chooser.settle(tokens)
+        transcript.committed = len(tokens)  # `commit` would give back the pages still to be used.
 
 
 def _offers(

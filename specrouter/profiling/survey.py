@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from specrouter.errors import EngineError
-from specrouter.kv.transcript import KvCache, Transcript
+from specrouter.kv.cache import KvCache
+from specrouter.kv.transcript import Transcript
 from specrouter.models.pool import Pool
 from specrouter.profiling.calibration import measure_latencies
 from specrouter.profiling.probe import Specimen, compare
@@ -20,7 +21,7 @@ def survey(
 ) -> Profile:
     """`answer` runs the target on the prompts. `tick` is called as each answer is compared."""
     profile = Profile(measure_latencies(pool, _SWEEPS, _ENOUGH_S))
-    cache = KvCache(pool.kv_owners, pool.pages)
+    cache = KvCache(pool.kv_owners, pool.pages, pool.bounds)
     # The answers are made in one batch, whose timings say little about a single request's.
     scratch = Profile({name: replace(latency) for name, latency in profile.latencies.items()})
     for specimen in answer(cache, scratch):

@@ -26,6 +26,14 @@ class Call(NamedTuple):
     branches: tuple[Branch, ...] = ()  # Each adds one more row, after the wanted ones.
     reach: int = 0  # As in `Span`.
 
+    def next_pass(self) -> "Call":
+        """Itself or, if the model cannot take all of its rows at once, the first of them."""
+        farthest = self.transcript.farthest(self.model)
+        end = min(farthest, self.end - self.wanted)
+        if self.end <= farthest or end <= self.transcript.computed[self.model]:
+            return self
+        return Call(self.transcript, self.model, end, reach=self.reach)
+
     def spans(self) -> list[Span]:
         own = self.transcript.span(self.model, self.end, self.wanted)
         return [own._replace(reach=self.reach), *map(self.transcript.branch_span, self.branches)]
@@ -78,6 +86,7 @@ def run(jobs: Iterable[Job], models: Mapping[str, Model], timed: Timed) -> None:
 def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
     """One pass. A failure falls on the jobs that cause it, and on no other."""
     began = time.perf_counter()
+    batch = [(job, call.next_pass()) for job, call in batch]
     try:
         calls = [(call, call.spans()) for _, call in batch]
         logits = model.forward([span for _, spans in calls for span in spans])
@@ -105,6 +114,6 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
         own = [next(answers) for _ in call.draws]
         if failed := [answer for answer in own if isinstance(answer, Exception)]:
             job.fail(failed[0])
-        else:
+        elif call is job.call:
             job.resume(own)
     timed(calls, 1000 * (time.perf_counter() - began))

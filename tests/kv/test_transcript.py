@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specrouter.backends.opening import open_pool
-from specrouter.kv.transcript import Branch, KvCache, Transcript
+from specrouter.kv.cache import KvCache
+from specrouter.kv.transcript import Branch, Transcript
 from specrouter.models.pool_file import choose_pool
 from specrouter.speculation.driver import Call
 from tests import tiny
@@ -23,7 +24,7 @@ def bring_up(pool, transcript, model):
 @settings(max_examples=40)
 @given(seed=st.integers(0, 10**6))
 def test_after_any_rollbacks_every_model_equals_a_fresh_computation(pool, seed):
-    rng, cache = np.random.default_rng(seed), KvCache(pool.kv_owners, 100)
+    rng, cache = np.random.default_rng(seed), KvCache(pool.kv_owners, 100, pool.bounds)
     shared = rng.integers(tiny.VOCABULARY, size=40).tolist()
     transcripts = [Transcript(cache, shared[:length]) for length in (1, 33, 40)]
     for _ in range(40):
@@ -53,7 +54,7 @@ def test_after_any_rollbacks_every_model_equals_a_fresh_computation(pool, seed):
 
 
 def test_a_drafter_made_from_the_target_reads_its_kv_and_leaves_it_alone(pool):
-    transcript = Transcript(KvCache(pool.kv_owners, 100), range(40))
+    transcript = Transcript(KvCache(pool.kv_owners, 100, pool.bounds), range(40))
     bring_up(pool, transcript, "big")
     transcript.tokens.append(7)
     assert transcript.lag("big-int4") == 1
