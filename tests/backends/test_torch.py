@@ -81,7 +81,7 @@ def test_each_model_has_its_own_back_end_and_precision(folder, tmp_path):
     executors = {name: model.executor for name, model in pool.models.items()}
     assert [name for name, e in executors.items() if e.backend == "native"] == ["native"]
     assert executors["half"].model.dtype == torch.bfloat16
-    assert executors["first"].store is executors["big"].store
+    assert executors["first"].memory is executors["big"].memory
     assert len(executors["first"].model.model.layers) == 2
     for name in ("int8", "int4"):
         weight = executors[name].model.model.layers[0].mlp.up_proj.weight

@@ -44,7 +44,7 @@ def test_the_kernel_and_graphs_give_transformers_logits(tmp_path, name):
     model = tiny.family(name, num_hidden_layers=2)
     executor = fast_pool(tiny.save(model, tmp_path / "m")).models["m"].executor
     assert executor.graphs or name == "gpt_oss"  # Its experts are chosen on the host.
-    for layer in executor.store.layers.values():
+    for layer in (executor.memory.far.layers | executor.memory.near.layers).values():
         with torch.inference_mode():
             layer.fill_(torch.nan)  # What was never written must never be read.
     expected = model(torch.tensor([TOKENS])).logits[0].detach().numpy()

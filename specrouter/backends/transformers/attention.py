@@ -11,7 +11,8 @@ import torch
 from transformers import AttentionInterface
 
 from specrouter.backends.transformers.batch import Batch
-from specrouter.backends.transformers.kv_store import KvStore
+from specrouter.backends.transformers.kv_store import KvMemory
+from specrouter.models.architecture import Attention, DeltaNet
 from specrouter.models.executor import PAGE_SIZE
 
 NAME = "specrouter_paged"
@@ -33,9 +34,10 @@ Attend = Callable[[torch.Tensor, torch.Tensor, Batch, Terms], torch.Tensor]
 class Paging(NamedTuple):
     """What a model's forward pass carries down to `paged_attention`."""
 
-    batch: Batch
-    store: KvStore
-    windows: list[int]
+    far: Batch
+    near: Batch
+    memory: KvMemory
+    mixers: list[Attention | DeltaNet]
     attend: Attend
 
 
@@ -52,10 +54,16 @@ def paged_attention(
     s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    batch, store, windows, attend = paging()
-    batch, layer = batch.on(query.device), module.layer_idx
-    stored = store.write(layer, batch, key[0], value[0])
-    terms = Terms(scaling or query.shape[-1] ** -0.5, windows[layer], softcap or 0.0, s_aux)
+    far, near, memory, mixers, attend = paging()
+    mixer = mixers[module.layer_idx]
+    assert isinstance(mixer, Attention)
+    batch, store = (near, memory.near) if mixer.is_near else (far, memory.far)
+    batch = batch.on(query.device)
+    if mixer.reads is None:
+        stored = store.write(module.layer_idx, batch, key[0], value[0])
+    else:
+        stored = store.layers[mixer.reads].to(query.device)
+    terms = Terms(scaling or query.shape[-1] ** -0.5, mixer.window, softcap or 0.0, s_aux)
     return attend(query[0], stored, batch, terms)[None], None
 
 
@@ -89,7 +97,7 @@ def _sights(batch: Batch, window: int) -> list[_Sight]:
         slots: torch.Tensor | slice = slice(
             pages[0] * PAGE_SIZE + begin, pages[0] * PAGE_SIZE + length
         )
-        if pages != list(range(pages[0], pages[0] + len(pages))):
+        if pages[0] < 0 or pages != list(range(pages[0], pages[0] + len(pages))):
             slots = (torch.tensor(pages)[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE).to(
                 device
             )

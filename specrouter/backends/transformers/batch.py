@@ -28,6 +28,20 @@ def exact_shape(spans: Sequence[Span], tile: int) -> Shape:
     )
 
 
+def views(spans: Sequence[Span], spares: Sequence[int]) -> list[Sequence[Span]]:
+    """The spans and, if there is a spare slot for them too, the same rows in the near pages."""
+    return [spans, *([_near(span, spare) for span in spans] for spare in spares[1:])]
+
+
+def _near(span: Span, spare: int) -> Span:
+    if not span.near:
+        return span
+    pages = span.near.pages
+    places = [(pages[p // PAGE_SIZE], p % PAGE_SIZE) for p in span.positions]
+    slots = [spare if page < 0 else page * PAGE_SIZE + offset for page, offset in places]
+    return span._replace(slots=slots, pages=pages, fork=span.near.fork)
+
+
 def pack(spans: Sequence[Span], shape: Shape, spare: int) -> torch.Tensor:
     """The fields of `Batch`, end to end. Padding writes to the slot `spare`, and is in no tile."""
     tokens, positions, slots, wanted, copied, copies, tiles, tables = (

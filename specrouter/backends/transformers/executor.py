@@ -8,11 +8,13 @@ import torch
 
 from specrouter.backends import trust
 from specrouter.backends.transformers import attention
-from specrouter.backends.transformers.batch import Batch, exact_shape, pack
+from specrouter.backends.transformers.batch import Batch, exact_shape, pack, views
+from specrouter.backends.transformers.delta_net import paged_delta_net
 from specrouter.backends.transformers.graphs import BUCKETS, Graphs, Recorder, cuda_recorder
-from specrouter.backends.transformers.kv_store import KvStore
+from specrouter.backends.transformers.kv_store import KvMemory
 from specrouter.backends.transformers.loading import load_model
 from specrouter.errors import SetupError, first_line
+from specrouter.models.architecture import Attention
 from specrouter.models.executor import Array, Span
 from specrouter.models.placement import Placement
 
@@ -26,24 +28,25 @@ class TorchExecutor:
     backend = "torch"
     promise = "up to rounding"
 
-    def __init__(self, placement: Placement, store: KvStore) -> None:
+    def __init__(self, placement: Placement, memory: KvMemory) -> None:
         """Checks the model against stock transformers. That writes to its first KV pages."""
         self.device = placement.device
-        self.store = store
+        self.memory = memory
         self.attend: attention.Attend = attention.attend_in_turn
         self.graphs: Graphs | None = None
         self._placement = placement
         self._source = source = placement.source
-        self._windows = [mixer.window for mixer in placement.mixers]
+        self._mixers = placement.mixers
+        # The slot that rows with no page write to: in the far pages, and in any near ones.
+        self._spares = [memory.far.spare, *[memory.near.spare] * bool(placement.bound)]
         try:
             self.model = load_model(placement)
             self._input_device = self.model.get_input_embeddings().weight.device
             stock = trust.stock_logits(self.model, source)
-            if not self.model.is_backend_compatible():
-                raise ValueError(
-                    f"transformers cannot page the attention of {source.architecture.family}"
-                )
             self.model.set_attn_implementation(attention.NAME)
+            for path, module in self.model.named_modules():
+                if path.endswith(".linear_attn"):
+                    vars(module)["forward"] = partial(paged_delta_net, module)
             self._expect(stock, "its logits over paged KV differ, so it cannot be rolled back")
         except trust.BrokenWeights:
             raise
@@ -71,10 +74,15 @@ class TorchExecutor:
             most = _MOST_EXPERT_ROWS if self._source.expert_parameters else BUCKETS[-1]
             with torch.inference_mode():
                 self.graphs = Graphs(
-                    self._run, record, self._input_device, context, self.store.spare, tile, most
+                    self._run, record, self._input_device, context, self._spares, tile, most
                 )
 
-        if self._try("the attention kernel", use_kernel) and record:
+        # A graph cannot follow which states a pass reads.
+        if (
+            self._try("the attention kernel", use_kernel)
+            and record
+            and not self._placement.recurrent
+        ):
             self._try("CUDA graphs", partial(use_graphs, record))
 
     @torch.inference_mode()
@@ -82,14 +90,16 @@ class TorchExecutor:
         logits = self.graphs.forward(spans) if self.graphs else None
         if logits is None:
             shape, device = exact_shape(spans, self._tile(_EAGER_QUERIES)), self._input_device
-            packed = pack(spans, shape, self.store.spare).to(
-                device, non_blocking=device.type == "cuda"
-            )
-            logits = self._run(Batch(packed, shape, spans)).float()
+            batches = []
+            for spare, own in zip(self._spares, views(spans, self._spares), strict=True):
+                packed = pack(own, shape, spare).to(device, non_blocking=device.type == "cuda")
+                batches.append(Batch(packed, shape, own))
+            logits = self._run(batches).float()
         return logits.numpy() if logits.device.type == "cpu" else logits
 
-    def _run(self, batch: Batch) -> torch.Tensor:
-        paging = attention.Paging(batch, self.store, self._windows, self.attend)
+    def _run(self, batches: Sequence[Batch]) -> torch.Tensor:
+        batch = batches[0]
+        paging = attention.Paging(batch, batches[-1], self.memory, self._mixers, self.attend)
         output = self.model(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
@@ -101,8 +111,8 @@ class TorchExecutor:
         return logits
 
     def _tile(self, queries: int) -> int:
-        mixer = self._placement.mixers[0]
-        return max(1, queries * mixer.kv_heads // mixer.heads)
+        groups = (m.heads // m.kv_heads for m in self._mixers if isinstance(m, Attention))
+        return max(1, queries // max(groups, default=1))
 
     def _try(self, name: str, switch: Callable[[], None]) -> bool:
         before = self.attend, self.graphs

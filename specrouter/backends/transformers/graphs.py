@@ -5,7 +5,14 @@ from functools import partial
 
 import torch
 
-from specrouter.backends.transformers.batch import Batch, Shape, exact_shape, pack, packed_size
+from specrouter.backends.transformers.batch import (
+    Batch,
+    Shape,
+    exact_shape,
+    pack,
+    packed_size,
+    views,
+)
 from specrouter.models.executor import PAGE_SIZE, Span
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)  # Rows. A larger pass is not bound by its launches.
@@ -39,15 +46,15 @@ def cuda_recorder(device: torch.device) -> Recorder:
 class Graphs:
     def __init__(
         self,
-        run: Callable[[Batch], torch.Tensor],
+        run: Callable[[Sequence[Batch]], torch.Tensor],
         record: Recorder,
         device: torch.device,
         context: int,
-        spare: int,
+        spares: Sequence[int],
         tile: int,
         most_rows: int,
     ) -> None:
-        self._spare = spare
+        self._spares = spares
         self._shapes = [
             Shape(rows, rows, copies, tile)
             for rows in BUCKETS
@@ -55,11 +62,11 @@ class Graphs:
             for copies in (0, rows * PAGE_SIZE)
         ]
         size = packed_size(self._shapes[-1], context)
-        self._packed = torch.zeros(size, dtype=torch.long, device=device)
+        self._packed = torch.zeros((len(spares), size), dtype=torch.long, device=device)
         self._replays: dict[Shape, Pass] = {}
         for shape in reversed(self._shapes):  # The largest first, whose memory the others reuse.
             self._fill([], shape)
-            self._replays[shape] = record(partial(run, Batch(self._packed, shape)))
+            self._replays[shape] = record(partial(run, [Batch(own, shape) for own in self._packed]))
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor | None:
         """None if no graph is large enough."""
@@ -71,5 +78,6 @@ class Graphs:
         return None
 
     def _fill(self, spans: Sequence[Span], shape: Shape) -> None:
-        packed = pack(spans, shape, self._spare)
-        self._packed[: len(packed)].copy_(packed, non_blocking=True)
+        for index, own in enumerate(views(spans, self._spares)):
+            packed = pack(own, shape, self._spares[index])
+            self._packed[index, : len(packed)].copy_(packed, non_blocking=True)

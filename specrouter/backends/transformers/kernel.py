@@ -120,10 +120,10 @@ def _paged(
         table, length = tables + tl.load(tile + 2), tl.max(position, 0).to(tl.int32) + 1
         begin = length * 0
         if WINDOW > 0:
-            begin = tl.maximum(tl.min(position, 0).to(tl.int32) + 1 - WINDOW, 0) // STEP * STEP
-        for first in range(begin, length, STEP):
+            begin = tl.maximum(tl.min(position, 0).to(tl.int32) + 1 - WINDOW, 0)
+        for first in range(begin // STEP * STEP, length, STEP):
             seen = first + tl.arange(0, STEP)
-            written = seen < length  # Other slots may hold anything, NaN included.
+            written = (seen >= begin) & (seen < length)  # Other slots may hold NaN, or be gone.
             slot = tl.load(table + seen // PAGE, written, 0) * PAGE + seen % PAGE
             place = (kv_head * head_stride + slot * slot_stride)[:, None]
             key = tl.load(

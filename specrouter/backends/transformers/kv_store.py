@@ -3,7 +3,7 @@
 import torch
 
 from specrouter.backends.transformers.batch import Batch
-from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.executor import PAGE_SIZE, Capacity
 
 
 class KvStore:
@@ -25,3 +25,19 @@ class KvStore:
         if batch.shape.copies:
             stored[:, batch.copies] = stored[:, batch.copied]
         return stored
+
+
+class KvMemory:
+    """A model's, which the drafters made from it share."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.far = KvStore(capacity.pages)
+        self.near = KvStore(capacity.near)
+        self._count = capacity.states
+        self._states: dict[int, tuple[torch.Tensor, ...]] = {}
+
+    def states(self, layer: int, *like: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """For each part of a recurrent layer's state: [state][that part]."""
+        if layer not in self._states:
+            self._states[layer] = tuple(one.new_empty((self._count, *one.shape)) for one in like)
+        return self._states[layer]

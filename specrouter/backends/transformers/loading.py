@@ -20,6 +20,8 @@ def load_model(placement: Placement) -> Any:
         text.num_hidden_layers = spec.layers
         if getattr(text, "layer_types", None):
             text.layer_types = text.layer_types[: spec.layers]
+    if placement.widened:
+        config.quantization_config["dequantize"] = True
     if len(placement.shares) > 1:
         options["device_map"] = spread(placement)
     if spec.quantization != "none":

@@ -1,9 +1,13 @@
 """A stock transformers model that reads each weight from its file as needed, and keeps none."""
 
+import copy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
+from transformers import AutoModelForCausalLM
 
 from specrouter.models.sources.source import Source
 
@@ -11,21 +15,46 @@ _CHUNK = 1 << 20  # Weights widened at a time. They then stay in the CPU's cache
 
 
 def streaming_model(source: Source) -> Any:
-    model = source.skeleton()
+    with init_empty_weights(include_buffers=False):
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        config = copy.deepcopy(source.config)
+        model = AutoModelForCausalLM.from_config(config, dtype="float32", **plain).eval()
     for path, module in model.named_modules():
-        matrix = f"{path}.weight"
+        matrix, streamed = (
+            f"{path}.weight",
+            isinstance(module, torch.nn.Linear | torch.nn.Embedding),
+        )
         if matrix == "lm_head.weight" and source.architecture.tied:
             matrix = "model.embed_tokens.weight"
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            value = torch.empty(0)
-            if parameter.dim() == 1 and (name != "bias" or f"{path}.bias" in source.tensors):
-                value = torch.from_numpy(source.floats(f"{path}.{name}"))
-            setattr(module, name, torch.nn.Parameter(value, requires_grad=False))
+        for name, buffer in module.named_buffers(recurse=False):
+            if f"{path}.{name}" in source.tensors:
+                buffer.copy_(torch.from_numpy(source.floats(f"{path}.{name}")))
+        for name, _ in list(module.named_parameters(recurse=False)):
+            delattr(module, name)
+            setattr(module, name, _parameter(source, path, name, streamed))
         if isinstance(module, torch.nn.Linear):
             vars(module)["forward"] = partial(_multiply, source, matrix, module.bias)
         elif isinstance(module, torch.nn.Embedding):
-            vars(module)["forward"] = partial(_look_up, source, matrix)
+            scale = getattr(module, "embed_scale", 1)
+            vars(module)["forward"] = partial(_look_up, source, matrix, scale)
     return model
+
+
+@dataclass
+class _Experts:
+    source: Source
+    name: str
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return torch.from_numpy(self.source.expert(self.name, int(index)))
+
+
+def _parameter(source: Source, path: str, name: str, streamed: bool) -> Any:
+    if path.endswith(".experts"):
+        return _Experts(source, f"{path}.{name}")
+    unread = streamed and (name == "weight" or f"{path}.{name}" not in source.tensors)
+    value = torch.empty(0) if unread else torch.from_numpy(source.floats(f"{path}.{name}"))
+    return torch.nn.Parameter(value, requires_grad=False)
 
 
 def _multiply(source: Source, name: str, bias: Any, inputs: torch.Tensor) -> torch.Tensor:
@@ -36,6 +65,6 @@ def _multiply(source: Source, name: str, bias: Any, inputs: torch.Tensor) -> tor
     return product + bias if bias is not None and len(bias) else product
 
 
-def _look_up(source: Source, name: str, tokens: torch.Tensor) -> torch.Tensor:
+def _look_up(source: Source, name: str, scale: Any, tokens: torch.Tensor) -> Any:
     rows = [source.floats(name, slice(token, token + 1)) for token in tokens[0].tolist()]
-    return torch.cat(list(map(torch.from_numpy, rows)))[None]
+    return torch.cat(list(map(torch.from_numpy, rows)))[None] * scale
