@@ -5,19 +5,18 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 
+from specrouter.backends.kv_plan import KvPlan, KvPlanner
 from specrouter.backends.native.support import obstacle
 from specrouter.errors import SetupError
-from specrouter.models.executor import PAGE_SIZE
+from specrouter.models import machine
+from specrouter.models.executor import PAGE_SIZE, Capacity
 from specrouter.models.placement import QUANTISED_BYTES, Placement
 from specrouter.models.pool_file import ModelSpec, PoolSpec
-from specrouter.models.sources.source import Download, Source
+from specrouter.models.sources.source import WIDENABLE, Download, Source
 
 log = logging.getLogger(__name__)
 
 _CPU_WORKING_MEMORY, _GPU_WORKING_MEMORY = 256 << 20, 2 << 30  # Activations, logits and graphs.
-_USUAL_CPU_KV_MEMORY = 4 << 30  # The prefix cache fills all that it is given.
-_USUAL_CONTEXTS = 64  # Twice the usual --max-running, so that half can be cached prefixes.
-_FEWEST_PAGES = 4  # With fewer, hardly a chat template fits.
 # A copy of the target agrees with it on nine tokens in ten. Above this share of its size, that
 # gains under a tenth.
 _PAYS = 0.7
@@ -34,12 +33,14 @@ class Layout:
         free: Mapping[str, int],
         backend: str = "auto",
         distrusted: Container[str] = (),
+        hub_kernels: bool = True,
     ) -> None:
         self._free = free
         self._room = {device: float(size - _working(device)) for device, size in free.items()}
         self._gpus = [device for device in free if device != "cpu"]
         self._sources = sources
         self._backend = backend
+        self._hub_kernels = hub_kernels
         self._distrusted = distrusted  # Models that failed their check on the native back end.
 
         target = self._place(pool.target)
@@ -53,36 +54,10 @@ class Layout:
         # Cheapest first, and the target last.
         self.placements = [*sorted(drafters, key=lambda p: p.read_bytes), target]
 
-    def count_pages(self, context: int, memory: int | None, fixed: bool) -> int:
-        """KV pages for each model. With `fixed`, they must hold the whole context."""
+    def plan_kv(self, context: int, memory: int | None, fixed: bool) -> KvPlan:
+        """With `fixed`, the pages must hold the whole context."""
         owners = [p for p in self.placements if not p.spec.from_target]
-        used = dict.fromkeys(device for p in owners for device in p.shares)
-        page = {d: PAGE_SIZE * sum(p.kv_bytes * p.shares.get(d, 0) for p in owners) for d in used}
-        whole = -(-context // PAGE_SIZE)
-        least = whole if fixed else min(whole, _FEWEST_PAGES)
-        asked = memory and int(memory // round(sum(page.values())))
-        if asked is not None and asked < least:
-            raise SetupError(
-                f"--kv-memory is too small for {min(context, least * PAGE_SIZE)} tokens; "
-                f"raise it to {int(-(-least * sum(page.values()) // 2**20))}MiB"
-            )
-        usual = _USUAL_CONTEXTS * whole
-        for device, size in page.items():
-            room, free = self._room[device], self._free[device]
-            if (kv := (asked or least) * size) > room:
-                raise SetupError(
-                    f"not enough memory: on {device} the pool needs {(free - room) / 1e9:.1f} GB "
-                    f"and its KV cache {kv / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free; "
-                    "choose a smaller pool, or lower --kv-memory or --max-model-len"
-                    + "".join(f"; {p.spec.name} is {p}" for p in owners if "widened" in str(p))
-                )
-            if device.startswith("cuda"):
-                usual = min(usual, int(0.9 * room // size))
-            else:  # The rest of the machine lives in this memory too.
-                usual = min(
-                    usual, int(min(max(_USUAL_CPU_KV_MEMORY, whole * size), room / 2) // size)
-                )
-        return asked or max(least, usual)
+        return KvPlanner(owners, self._room, self._free, context, memory, fixed).plan()
 
     def _place(self, spec: ModelSpec, near: Container[str] = ()) -> Placement:
         source = self._sources[spec.model]
@@ -90,6 +65,7 @@ class Layout:
             raise SetupError(f"{spec.model} is already quantised; leave its quantization out")
         wanted = spec.backend if spec.backend != "auto" else self._backend
         on_torch = _decided(spec, source, "torch")
+        on_torch = replace(on_torch, widened=self._is_widened(source, self._gpus))
         if spec.device != "auto":
             devices = [self._known(device) for device in spec.device.split(",")]
         else:
@@ -105,14 +81,25 @@ class Layout:
         if wanted == "auto" and why_not and devices == ["cpu"]:
             log.info("%s runs on torch, several times slower on a CPU: %s", spec.name, why_not)
         chosen = on_torch if wanted == "torch" or why_not else _decided(spec, source, "native")
+        chosen = replace(chosen, widened=self._is_widened(source, devices))
         if _lacks_torchao(chosen):
             raise SetupError(f"quantising {spec.name} on torch needs torchao; pip install torchao")
         rooms = {device: max(self._room[device], 1) for device in devices}
         return self._take(chosen, {d: room / sum(rooms.values()) for d, room in rooms.items()})
 
+    def _is_widened(self, source: Source, devices: list[str]) -> bool:
+        if source.quantised not in WIDENABLE:
+            return False
+        least = (8, 9) if source.quantised == "fp8" else (7, 5)
+        able = devices and all(machine.capability(device) >= least for device in devices)
+        return not (able and self._hub_kernels and find_spec("kernels"))
+
     def _choose_devices(self, placement: Placement, near: Container[str]) -> list[str]:
         """One GPU, the target's if it has room; else all of them for a target; else the CPU."""
-        need = placement.held_bytes + _FEWEST_GPU_TOKENS * placement.kv_bytes
+        pages = _FEWEST_GPU_TOKENS // PAGE_SIZE
+        bound = placement.bound
+        near_pages, states = (min(pages, bound.pages), bound.states) if bound else (0, 0)
+        need = placement.held_bytes + placement.memory_bytes(Capacity(pages, near_pages, states))
         if fitting := [gpu for gpu in self._gpus if self._room[gpu] >= need]:
             return [max(fitting, key=lambda gpu: (gpu in near, self._room[gpu]))]
         useful = [gpu for gpu in self._gpus if self._room[gpu] > 0]

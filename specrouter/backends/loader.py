@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from specrouter.backends import trust
+from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.native.support import is_built
 from specrouter.errors import SetupError
 from specrouter.memo import Memo, stamps
-from specrouter.models.executor import Executor
+from specrouter.models.executor import Capacity, Executor
 from specrouter.models.placement import Placement
+from specrouter.models.sources.source import WIDENABLE
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +36,18 @@ class Loader:
 
             self._cpu, self.instruction_set = open_cpu(threads, instruction_set)
 
-    def load(self, placements: list[Placement], pages: int) -> dict[str, Executor]:
+    def load(self, placements: list[Placement], kv: KvPlan) -> dict[str, Executor]:
         executors: dict[str, Executor] = {}
         for placement in reversed(placements):
             spec = placement.spec
             log.info("Loading %s: %s", spec.name, placement)
             target = executors[placements[-1].spec.name] if spec.from_target else None
             build = self._native if spec.backend == "native" else self._torch
+            pages, near, states = kv.capacity(spec.name)
+            capacity = Capacity(max(pages, len(trust.PAGES)), max(near, len(trust.PAGES)), states)
             try:
                 with _quiet():
-                    executors[spec.name] = build(placement, max(pages, len(trust.PAGES)), target)
+                    executors[spec.name] = build(placement, capacity, target)
             except MemoryError:
                 if not target:
                     raise
@@ -57,22 +61,29 @@ class Loader:
                 log.warning("Leaving out %s: %s", spec.name, error)
         return executors
 
-    def _torch(self, placement: Placement, pages: int, target: Any) -> Executor:
+    def _torch(self, placement: Placement, capacity: Capacity, target: Any) -> Executor:
         from specrouter.backends.transformers.executor import TorchExecutor
-        from specrouter.backends.transformers.kv_store import KvStore
+        from specrouter.backends.transformers.kv_store import KvMemory
 
+        if placement.source.quantised in WIDENABLE and not placement.widened:
+            log.warning(
+                "For %s's %s weights, transformers may download kernels from the hub and run them. "
+                "--no-hub-kernels widens the weights instead",
+                *(placement.spec.name, placement.source.quantised),
+            )
         self._start_torch()
-        return TorchExecutor(placement, target.store if target else KvStore(pages))
+        return TorchExecutor(placement, target.memory if target else KvMemory(capacity))
 
-    def _native(self, placement: Placement, pages: int, target: Any) -> Executor:
+    def _native(self, placement: Placement, capacity: Capacity, target: Any) -> Executor:
         from specrouter.backends.native.executor import NativeExecutor
 
         spec, source = placement.spec, placement.source
         if target:  # Its weights and its code have just been checked, as the target's.
             derived: Executor = target.derive(spec.quantization, spec.layers)
             return derived
-        executor = NativeExecutor.load(source, spec.quantization, pages, self._cpu)
-        key = stamps(source.files), source.fingerprint, spec.quantization, self.instruction_set
+        executor = NativeExecutor.load(source, spec.quantization, capacity, self._cpu)
+        weights = stamps(source.files), source.fingerprint, source.architecture.context
+        key = weights, spec.quantization, self.instruction_set
         self._memo.recall("check", key, lambda: self._check(executor, placement))
         return executor
 

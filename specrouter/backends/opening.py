@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.layout import Layout, check_downloads
 from specrouter.backends.loader import Distrusted, Loader
 from specrouter.errors import SetupError
@@ -32,12 +33,13 @@ def open_pool(
     kv_memory: int | None = None,
     chat_template: str | None = None,
     memo: Memo | None = None,
+    hub_kernels: bool = True,
 ) -> Pool:
     threads, memo = threads or machine.cores(), memo or Memo()
     loader = Loader(threads, instruction_set, memo)
     names = dict.fromkeys(model.model for model in (spec.target, *spec.drafters))
     check_downloads(spec, {name: download_of(name) for name in names}, _free_memory())
-    sources = {name: open_source(name, memo) for name in names}
+    sources = {name: open_source(name, memo, max_model_len) for name in names}
     target = sources[spec.target.model]
     shape = target.architecture
     tokenizer = Tokenizer(target.tokenizer, shape.vocabulary, target.end_tokens, chat_template)
@@ -52,14 +54,14 @@ def open_pool(
 
     free, distrusted = _free_memory(), set[str]()
 
-    def lay_out(pool: PoolSpec) -> tuple[Layout, int]:
-        layout = Layout(pool, sources, free, backend, distrusted)
-        return layout, layout.count_pages(wanted, kv_memory, fixed=bool(max_model_len))
+    def lay_out(pool: PoolSpec) -> tuple[Layout, KvPlan]:
+        layout = Layout(pool, sources, free, backend, distrusted, hub_kernels)
+        return layout, layout.plan_kv(wanted, kv_memory, fixed=bool(max_model_len))
 
     while True:
-        layout, pages = _with_what_fits(spec, lay_out, wanted)
+        layout, kv = _with_what_fits(spec, lay_out, wanted)
         try:
-            executors = loader.load(layout.placements, pages)
+            executors = loader.load(layout.placements, kv)
             break
         except Distrusted as error:
             log.warning("%s failed its check on the native back end", error)
@@ -70,13 +72,17 @@ def open_pool(
         if p.spec.name in executors
     }
 
-    held = pages * PAGE_SIZE
+    held = kv.pages * PAGE_SIZE
     context = min(wanted, held)
     level = logging.WARNING if context < wanted else logging.INFO
     cause = shape.context_cause * (context == shape.context)
     log.log(level, "KV memory holds %d tokens, and the context is %d%s", held, context, cause)
+    bounds = {name: bound for name, bound in kv.bounds.items() if name in models}
+    if bound := bounds.get(spec.target.name):
+        kept = f"windows of {bound.window} tokens" if bound.window else "recurrent states"
+        log.info("It also holds the %s of %d requests", kept, bound.seats)
     where = f"{machine.processor()}, {loader.instruction_set}, {threads} threads"
-    return Pool(spec, models, tokenizer, pages, context, where)
+    return Pool(spec, models, tokenizer, kv.pages, context, where, bounds)
 
 
 def _free_memory() -> dict[str, int]:
@@ -84,16 +90,17 @@ def _free_memory() -> dict[str, int]:
 
 
 def _with_what_fits(
-    spec: PoolSpec, lay_out: Callable[[PoolSpec], tuple[Layout, int]], context: int
-) -> tuple[Layout, int]:
+    spec: PoolSpec, lay_out: Callable[[PoolSpec], tuple[Layout, KvPlan]], context: int
+) -> tuple[Layout, KvPlan]:
     """A drafter that nobody asked for may neither stop a start nor cost it a useful context."""
     asked = replace(spec, drafters=tuple(each for each in spec.drafters if not each.automatic))
     if asked == spec:
         return lay_out(spec)
     with suppress(SetupError):
-        whole, pages = lay_out(spec)
-        if pages * PAGE_SIZE >= min(context, _USEFUL_CONTEXT) or pages >= lay_out(asked)[1]:
-            return whole, pages
+        whole, kv = lay_out(spec)
+        useful = kv.pages * PAGE_SIZE >= min(context, _USEFUL_CONTEXT)
+        if useful or kv.pages >= lay_out(asked)[1].pages:
+            return whole, kv
     plain = lay_out(asked)
     log.warning("Leaving out the target's int4 copy: there is not enough memory")
     return plain
@@ -106,11 +113,22 @@ def _check_vocabulary(drafter: Source, target: Source) -> None:
         {token: text for text, token in source.tokenizer.get_vocab().items()}
         for source in (drafter, target)
     )
+    markers = drafter.tokenizer.added_tokens_decoder.keys() & target.tokenizer.added_tokens_decoder
+    renamed = []
     for token in sorted(ours.keys() & theirs.keys()):
         unused = f"[PAD{token}]" in (ours[token], theirs[token])  # GGUF names its spare ids.
-        if ours[token] != theirs[token] and not unused:
+        if ours[token] == theirs[token] or unused:
+            continue
+        renamed.append(token)
+        if token not in markers:
             raise SetupError(
                 f"{drafter.name} and {target.name} have different vocabularies: token {token} "
                 f"is {ours[token]!r} in one and {theirs[token]!r} in the other; choose a drafter "
                 "of the target's family"
             )
+    if renamed:
+        log.warning(
+            "%s names %d of the special tokens otherwise, first %r for %r. That may cost speed, "
+            "and changes no answer",
+            *(drafter.name, len(renamed), ours[renamed[0]], theirs[renamed[0]]),
+        )

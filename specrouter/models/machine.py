@@ -44,6 +44,15 @@ def accelerators() -> dict[str, int]:
     return {f"cuda:{index}": torch.cuda.mem_get_info(index)[0] for index in devices}
 
 
+def capability(device: str) -> tuple[int, int]:
+    """CUDA's, or (0, 0) for any other device."""
+    if not device.startswith("cuda"):
+        return 0, 0
+    import torch
+
+    return torch.cuda.get_device_capability(device)
+
+
 def device_name(device: str) -> str:
     if "cuda" not in device:
         return device

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from specrouter.models.architecture import Attention
+from specrouter.models.architecture import Attention, DeltaNet
+from specrouter.models.bound import Bound
+from specrouter.models.executor import PAGE_SIZE, Capacity
 from specrouter.models.pool_file import ModelSpec
 from specrouter.models.sources.source import BLOCKS, FLOATS, Source
 
@@ -15,6 +17,7 @@ class Placement:
     spec: ModelSpec  # With its back end, dtype and quantisation decided.
     source: Source
     shares: Mapping[str, float] = field(default_factory=dict)  # Of the model, by device.
+    widened: bool = False  # Whether transformers widens a checkpoint that is quantised.
 
     @property
     def device(self) -> str:
@@ -25,45 +28,54 @@ class Placement:
         return self.spec.layers or len(self.source.architecture.layers)
 
     @property
-    def mixers(self) -> list[Attention]:
+    def mixers(self) -> list[Attention | DeltaNet]:
         return [layer.mixer for layer in self.source.architecture.layers[: self.layers]]
 
     @property
+    def recurrent(self) -> list[DeltaNet]:
+        return [mixer for mixer in self.mixers if isinstance(mixer, DeltaNet)]
+
+    @property
+    def unbounded(self) -> list[Attention]:
+        """The layers that attend to every position."""
+        return [m for m in self.mixers if isinstance(m, Attention) and not m.is_near]
+
+    @property
+    def bound(self) -> Bound | None:
+        """For one request."""
+        window = max(getattr(mixer, "window", 0) for mixer in self.mixers)
+        return Bound(window) if window or self.recurrent else None
+
+    @property
     def parameters(self) -> float:
-        """Those that a pass multiplies by."""
-        body = self.source.parameters - self._embedding * (
-            1 if self.source.architecture.tied else 2
-        )
-        return self._embedding + body * self._depth
+        """Those that one row multiplies by."""
+        idle = self.source.expert_parameters * (1 - self.source.architecture.expert_share)
+        return self._multiplied - idle * self._depth
 
     @property
     def read_bytes(self) -> float:
-        """The weights that a pass reads."""
-        if self.source.quantised:
-            return self.source.stored_bytes
-        each = QUANTISED_BYTES.get(self.spec.quantization, self._weight_bytes)
-        if self.spec.backend == "native" or self.spec.quantization == "none":
-            return self.parameters * each
-        # torchao has wider scales, and leaves the head and any experts whole.
-        whole = self._embedding + self.source.expert_parameters * self._depth
-        return (self.parameters - whole) * (each + 2 / 32) + whole * self._item_bytes
+        """The weights that a pass of one row reads."""
+        return self._bytes(self.parameters)
 
     @property
     def held_bytes(self) -> float:
         """The memory that loading the model takes."""
-        quantised, c = self.spec.quantization != "none", self.source
-        if self.spec.from_target and self.spec.backend == "native":
-            return self.read_bytes if quantised else 0
-        own_embedding = (
-            not c.architecture.tied or (quantised and self.spec.backend == "native")
-        ) and not c.quantised
-        return self.read_bytes + own_embedding * self._embedding * self._weight_bytes
+        quantised, native = self.spec.quantization != "none", self.spec.backend == "native"
+        if self.spec.from_target and native:
+            return self._bytes(self._multiplied) if quantised else 0
+        own_embedding = not self.source.architecture.tied or (quantised and native)
+        tables = own_embedding * self._embedding + self.source.table_parameters
+        return self._bytes(self._multiplied) + tables * self._weight_bytes
 
     @property
     def kv_bytes(self) -> int:
-        """Keys and values for one position."""
-        item = 2 if self.spec.backend == "native" else self._item_bytes
-        return item * sum(mixer.state for mixer in self.mixers)
+        """Keys and values for one position, in the layers that keep them all."""
+        return self._kv_item * sum(mixer.kept for mixer in self.unbounded)
+
+    def memory_bytes(self, capacity: Capacity) -> int:
+        near = self._kv_item * sum(m.kept for m in self.mixers if m.is_near)
+        states = capacity.states * sum(mixer.state_bytes for mixer in self.recurrent)
+        return PAGE_SIZE * (capacity.pages * self.kv_bytes + capacity.near * near) + states
 
     @property
     def fingerprint(self) -> str:
@@ -72,7 +84,9 @@ class Placement:
     def __str__(self) -> str:
         spec = self.spec
         precision = spec.dtype if spec.quantization == "none" else spec.quantization
-        if spec.quantization == "none" and self.source.in_blocks:
+        if self.source.quantised:
+            precision = self.source.quantised + f" widened to {spec.dtype}" * self.widened
+        elif spec.quantization == "none" and self.source.in_blocks:
             types = self.source.types
             kept = spec.backend == "native"
             precision = " and ".join(
@@ -80,6 +94,25 @@ class Placement:
                 for dtype in types
             )
         return f"{spec.backend} on {self.device}, {precision}, {self.read_bytes / 1e9:.2f} GB"
+
+    def _bytes(self, parameters: float) -> float:
+        each = QUANTISED_BYTES.get(self.spec.quantization, self._weight_bytes)
+        if self.spec.backend == "native" or self.spec.quantization == "none":
+            return parameters * each
+        # torchao has wider scales, and leaves the head and any experts whole.
+        small = self._multiplied - self._embedding - self.source.expert_parameters * self._depth
+        return small * (each + 2 / 32) + (parameters - small) * self._item_bytes
+
+    @property
+    def _multiplied(self) -> float:
+        """The parameters that some row may multiply by."""
+        tables = self._embedding * (1 if self.source.architecture.tied else 2)
+        body = self.source.parameters - tables - self.source.table_parameters
+        return self._embedding + body * self._depth
+
+    @property
+    def _kv_item(self) -> int:
+        return 2 if self.spec.backend == "native" else self._item_bytes
 
     @property
     def _item_bytes(self) -> int:
@@ -89,6 +122,8 @@ class Placement:
     def _weight_bytes(self) -> float:
         if self.spec.backend == "native":
             return self.source.packed_bytes / self.source.parameters
+        if self.source.quantised and not self.widened:
+            return self.source.stored_bytes / self.source.parameters
         return self._item_bytes
 
     @property

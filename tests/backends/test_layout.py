@@ -80,18 +80,16 @@ def test_a_drafter_is_quantised_only_where_that_makes_it_faster(checkpoints):
 
 
 def test_kv_takes_what_the_fullest_gpu_has_left(checkpoints):
-    pages = lay_out(checkpoints, [25], "1b", "8b").count_pages(131072, None, False)
+    pages = lay_out(checkpoints, [25], "1b", "8b").plan_kv(131072, None, False).pages
     weights, per_page = 2 * (8.03 + 1.236) * GB, 16 * 2 * 2 * 8 * (32 * 128 + 16 * 64)
     assert pages == pytest.approx(0.9 * (25 * GB - 2**31 - weights) / per_page, rel=0.01)
 
 
 def test_a_pool_that_does_not_fit_names_the_device(checkpoints):
     with pytest.raises(SetupError, match=r"on cuda:0 the pool needs 18\.2 GB .* 12\.0 GB is free"):
-        lay_out(checkpoints, [12], ModelSpec("8b", "8b", device="cuda")).count_pages(
-            4096, None, False
-        )
+        lay_out(checkpoints, [12], ModelSpec("8b", "8b", device="cuda")).plan_kv(4096, None, False)
     with pytest.raises(SetupError, match=r"on cuda:0 .* its KV cache 21\.5 GB"):
-        lay_out(checkpoints, [25], "1b", "8b").count_pages(131072, None, True)
+        lay_out(checkpoints, [25], "1b", "8b").plan_kv(131072, None, True)
 
 
 def test_a_missing_device_is_named_with_those_there_are(checkpoints):
