@@ -20,7 +20,7 @@ from specrouter.models.pool_file import choose_pool, read_pool
 from specrouter.models.sources.gguf.source import Gguf
 from specrouter.models.sources.gguf.vocabulary import describe_tokenizer
 from tests import ggufs, tiny
-from tests.backends.test_native import PAGES, TOKENS, error, stock
+from tests.backends.test_native import CAPACITY, PAGES, TOKENS, error, stock
 
 MESSAGES = [{"role": "user", "content": "Héllo"}]
 
@@ -309,7 +309,7 @@ def test_a_header_with_random_damage_runs_or_is_refused(files, tmp_path):
         try:
             source = Gguf(str(tmp_path / "m.gguf"), Memo())
             if not obstacle(source):
-                executor = NativeExecutor.load(source, "none", 10, cpu)
+                executor = NativeExecutor.load(source, "none", CAPACITY, cpu)
                 outcomes.add(executor.forward([tiny.span(TOKENS, 0, 20, PAGES, 1)]).shape)
         except SetupError:
             outcomes.add("refused")

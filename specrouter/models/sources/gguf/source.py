@@ -1,7 +1,6 @@
 """A GGUF model as a source. Once it has been described, opening it again needs no torch."""
 
 import copy
-from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,21 @@ from numpy.typing import NDArray
 
 from specrouter.errors import SetupError, first_line
 from specrouter.memo import Memo, stamps
-from specrouter.models.architecture import Architecture
+from specrouter.models.architecture import from_json, to_json
 from specrouter.models.families.known import describe
-from specrouter.models.sources.gguf import locating
+from specrouter.models.families.rope import lengthen
+from specrouter.models.sources.gguf import locating, undoing
 from specrouter.models.sources.gguf.header import Entry, read_header
-from specrouter.models.sources.gguf.layers import ROPE_FACTORS, renamed, settings_of
+from specrouter.models.sources.gguf.settings import FACTORS, settings_of
+from specrouter.models.sources.gguf.tensors import renamed, row_bytes
 from specrouter.models.sources.gguf.vocabulary import describe_tokenizer
-from specrouter.models.sources.source import FLOATS, Source, Tensor, sampled_digest
+from specrouter.models.sources.source import BLOCKS, FLOATS, Source, Tensor, sampled_digest
 
 
 class Gguf(Source):
-    def __init__(self, name: str, memo: Memo) -> None:
+    def __init__(self, name: str, memo: Memo, context: int | None = None) -> None:
+        """`context` is the one that the user asked for."""
+        self._context = context
         self.name = name
         self._parts = locating.fetch(name)
         self._known = memo.recall("gguf", stamps(self._parts), lambda: _describe(name, self._parts))
@@ -32,13 +35,15 @@ class Gguf(Source):
             for key, entry in self._entries.items()
         }
         self.in_blocks = not FLOATS.keys() >= set(self.types)
-        self.architecture = Architecture.from_dict(self._known["architecture"])
-        if ROPE_FACTORS in self.tensors:
-            self.architecture = _slowed(self.architecture, self.floats(ROPE_FACTORS))
+        self.architecture = from_json(self._known["architecture"])
+        if self.architecture.context_cause and (context or 0) > self.architecture.context:
+            self.architecture = describe(name, self.config)
 
     @cached_property
     def config(self) -> Any:
-        return _config(self._known["settings"])
+        config = _config(self._known["settings"])
+        lengthen(config, self._context)
+        return config
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -58,65 +63,45 @@ class Gguf(Source):
         return sampled_digest(ascii(self._known["settings"]).encode(), self._parts)
 
     def rows(self, name: str) -> NDArray[np.uint8]:
-        """Mapped, not read. A row of a vector is one number."""
-        tensor = self.tensor(name)
-        kind, (count, *rest) = gguf.GGMLQuantizationType[tensor.dtype], tensor.shape
-        shape = (count, *gguf.quant_shape_to_byte_shape(rest or [1], kind))
-        stored = np.memmap(tensor.file, np.uint8, "r", self._entries[name].offset, shape)
-        if self.architecture.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-            # The file puts the two dimensions that rotate together side by side.
-            half = self.architecture.layers[0].mixer.head_dim // 2
-            return np.asarray(stored).reshape(-1, half, 2, shape[1]).swapaxes(1, 2).reshape(shape)
-        return np.asarray(stored)
+        dtype, stored = self.tensor(name).dtype, self._stored(name, slice(None))
+        return stored if dtype in BLOCKS | FLOATS else _widened(stored, dtype).view(np.uint8)
 
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
         tensor = self.tensor(name)
-        with np.errstate(all="ignore"):  # Whoever runs the model reports NaN.
-            wide = gguf.dequantize(self.rows(name)[rows], gguf.GGMLQuantizationType[tensor.dtype])
-        return np.array(wide, np.float32).reshape(-1, *tensor.shape[1:])
+        wide = _widened(self._stored(name, rows), tensor.dtype).reshape(-1, *tensor.shape[1:])
+        with np.errstate(all="ignore"):
+            return undoing.restored(self.architecture, name, wide)
 
-    def pretrained(self, **options: Any) -> Any:
-        import torch
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+    def _stored(self, name: str, rows: slice) -> NDArray[np.uint8]:
+        entry = self._entries[name]
+        order = undoing.row_order(self.architecture, name, entry.shape[0])
+        return _mapped(self._parts, entry)[rows if order is None else order[rows]]
 
-        options.setdefault("config", self.config)
-        dtype = getattr(torch, str(options["dtype"]).removeprefix("torch."))
-        places = options["device_map"] if isinstance(options.get("device_map"), dict) else {}
 
-        def device_of(name: str) -> str:
-            """Each goes to its device at once: the host may not hold them all."""
-            own = (place for start, place in places.items() if f"{name}.".startswith(f"{start}."))
-            return str(next(own, places.get("", "cpu")))
+def _mapped(parts: list[Path], entry: Entry) -> NDArray[np.uint8]:
+    shape = entry.shape[0], row_bytes(entry)
+    return np.asarray(np.memmap(parts[entry.part], np.uint8, "r", entry.offset, shape))
 
-        weights = {
-            name: torch.from_numpy(self.floats(name)).to(device_of(name), dtype)
-            for name in self.tensors
-            if name != ROPE_FACTORS
-        }
-        kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
-        loaded = kind.from_pretrained(None, state_dict=weights, **options)
-        self._set_rope(loaded[0] if isinstance(loaded, tuple) else loaded)
-        return loaded
 
-    def skeleton(self) -> Any:
-        return self._set_rope(super().skeleton())
-
-    def _set_rope(self, model: Any) -> Any:
-        """A config cannot hold the file's divisors."""
-        if ROPE_FACTORS in self.tensors:
-            frequencies = model.model.rotary_emb.inv_freq
-            frequencies /= frequencies.new_tensor(self.floats(ROPE_FACTORS))
-        return model
+def _widened(stored: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    with np.errstate(all="ignore"):  # Whoever runs the model reports NaN.
+        return np.array(gguf.dequantize(stored, gguf.GGMLQuantizationType[dtype]), np.float32)
 
 
 def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
     metadata, entries = read_header(parts)
     try:
-        settings = settings_of(metadata, entries)
+        factors = {
+            key: _widened(_mapped(parts, entry), entry.dtype).ravel().tolist()
+            for key, entry in entries.items()
+            if key in FACTORS
+        }
+        settings = settings_of(metadata, entries, factors)
+        config = _config(settings)
         return {
             "settings": settings,
-            "entries": renamed(settings, entries),
-            "architecture": asdict(describe(name, _config(settings))),
+            "entries": renamed(metadata["general.architecture"], config, entries),
+            "architecture": to_json(describe(name, config)),
             "tokenizer": describe_tokenizer(metadata),
         }
     except KeyError as error:
@@ -129,12 +114,3 @@ def _config(settings: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
     return AutoConfig.for_model(**copy.deepcopy(settings))
-
-
-def _slowed(architecture: Architecture, divisors: NDArray[np.float32]) -> Architecture:
-    mixer = architecture.layers[0].mixer
-    assert mixer.rope
-    with np.errstate(all="ignore"):
-        frequencies = tuple((np.array(mixer.rope.frequencies) / divisors).tolist())
-    mixer = replace(mixer, rope=replace(mixer.rope, frequencies=frequencies))
-    return replace(architecture, layers=tuple(replace(x, mixer=mixer) for x in architecture.layers))

@@ -13,7 +13,10 @@ from tokenizers.processors import TemplateProcessing
 
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file names one end token. Models end their turns with these too.
-_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<end_of_turn>", "<turn|>"),
+)
 _DIGITS_APART = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 # These take a word that is in the vocabulary whole, and begin each text with a token.
 _WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken", "midm-2.0")
@@ -24,7 +27,7 @@ def describe_tokenizer(metadata: dict[str, Any]) -> dict[str, Any]:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     words, kinds = own["tokens"], own.get("token_type") or []
     ids = {word: token for token, word in enumerate(words)}
-    if own["model"] not in ("gpt2", "llama"):
+    if own["model"] not in ("gpt2", "llama", "gemma4"):
         raise ValueError(f"its tokenizer is of the unknown kind {own['model']!r:.20}")
     tokenizer = (_of_bytes if own["model"] == "gpt2" else _of_pieces)(own, ids)
 
@@ -38,7 +41,7 @@ def describe_tokenizer(metadata: dict[str, Any]) -> dict[str, Any]:
     )
     named = {key: own.get(f"{key}_token_id", -1) for key in (*_ROLES.values(), "eot", "eom")}
     named = {key: token for key, token in named.items() if 0 <= token < len(words)}
-    usually = own["model"] == "llama" or own.get("pre") in _WHOLE_WORDS
+    usually = own["model"] != "gpt2" or own.get("pre") in _WHOLE_WORDS
     before = ["bos"] if "bos" in named and own.get("add_bos_token", usually) else []
     after = ["eos"] if "eos" in named and own.get("add_eos_token") else []
     tokenizer.post_processor = TemplateProcessing(
@@ -86,13 +89,16 @@ def _of_bytes(own: dict[str, Any], ids: dict[str, int]) -> Tokenizer:
 
 
 def _of_pieces(own: dict[str, Any], ids: dict[str, int]) -> Tokenizer:
-    """SentencePiece. The file has its pieces' scores, from which the merges follow."""
+    """SentencePiece. Unless the file has its merges, they follow from its pieces' scores."""
     from transformers.tokenization_utils_base import generate_merges
 
-    scores = own["scores"]
-    if len(set(scores)) == 1:  # The converter had none. Pieces are then in the order of merging.
-        scores = range(0, -len(scores), -1)
-    merges = generate_merges(ids, dict(zip(own["tokens"], scores, strict=True)))
+    if own["model"] == "gemma4":
+        merges: Any = [tuple(merge.split(" ", 1)) for merge in own["merges"]]
+    else:
+        scores = own["scores"]
+        if len(set(scores)) == 1:  # The converter had none. Pieces are in the order of merging.
+            scores = range(0, -len(scores), -1)
+        merges = generate_merges(ids, dict(zip(own["tokens"], scores, strict=True)))
     tokenizer = Tokenizer(BPE(ids, merges, byte_fallback=True))
     spaced = bool(own.get("add_space_prefix", True))
     tokenizer.normalizer = normalizers.Sequence(

@@ -1,0 +1,46 @@
+"""Undoes what llama.cpp's converter does to weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrouter.models.architecture import Architecture, Attention, DeltaNet
+
+# Their files put the two dimensions that rotate together side by side.
+_PAIRED = ("llama", "granite", "granitemoe", "ministral3", "smollm3")
+
+
+def row_order(architecture: Architecture, name: str, count: int) -> NDArray[np.intp] | None:
+    """For each of transformers' rows, the file's."""
+    mixer, module = _mixer(architecture, name)
+    if isinstance(mixer, Attention):
+        paired = architecture.family in _PAIRED and module in ("q_proj", "k_proj")
+        order = np.arange(count)
+        return order.reshape(-1, mixer.head_dim // 2, 2).swapaxes(1, 2).ravel() if paired else None
+    if mixer is None or module in ("norm", "out_proj"):
+        return None
+    before = mixer.channels - mixer.heads * mixer.value_dim if count == mixer.channels else 0
+    return np.concatenate([np.arange(before), before + _by_key_head(mixer, count - before)])
+
+
+def restored(
+    architecture: Architecture, name: str, values: NDArray[np.float32]
+) -> NDArray[np.float32]:
+    """What cannot be undone while the weights stay in their blocks."""
+    mixer, module = _mixer(architecture, name)
+    if isinstance(mixer, DeltaNet):
+        if module == "out_proj":
+            return values[:, _by_key_head(mixer, values.shape[1])]
+        return np.log(-values) if module == "A_log" else values
+    return values - np.float32(architecture.norm_offset) if name.endswith("norm.weight") else values
+
+
+def _mixer(architecture: Architecture, name: str) -> tuple[Attention | DeltaNet | None, str]:
+    steps = name.split(".")
+    if steps[3:4] in (["self_attn"], ["linear_attn"]):
+        return architecture.layers[int(steps[2])].mixer, steps[4]
+    return None, ""
+
+
+def _by_key_head(net: DeltaNet, count: int) -> NDArray[np.intp]:
+    order = np.arange(count).reshape(-1, net.key_heads, count // net.heads)
+    return order.swapaxes(0, 1).ravel()
