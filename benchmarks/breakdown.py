@@ -12,7 +12,7 @@ from specrouter.engine.assembly import assemble
 from specrouter.engine.door import Door
 from specrouter.engine.options import Options
 from specrouter.intake.checks import build_request
-from specrouter.kv.transcript import KvCache
+from specrouter.kv.cache import KvCache
 from specrouter.library import load_pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.monitoring.monitor import Monitor
@@ -30,7 +30,7 @@ def main(
 ) -> None:
     options, seconds = Options(instruction_set=instruction_set), Counter[str]()
     pool = load_pool(choose_pool(model, None, draft or ()), options)
-    cache = KvCache(pool.kv_owners, pool.pages)
+    cache = KvCache(pool.kv_owners, pool.pages, pool.bounds)
     scheduler = assemble(
         pool,
         cache,

@@ -18,8 +18,8 @@ from specrouter.engine.policy import parse_speculation
 from specrouter.engine.request import Output, Request, Tally
 from specrouter.engine.scheduler import Scheduler
 from specrouter.errors import SpecRouterError
+from specrouter.kv.cache import KvCache
 from specrouter.kv.pages import PagePool
-from specrouter.kv.transcript import KvCache
 from specrouter.models.pool import Pool
 from specrouter.profiling.calibration import starting_profile
 
@@ -73,7 +73,7 @@ class Race:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.profile = starting_profile(pool, Options().stored("profiles", pool.spec.name))
-        self._cache = KvCache(pool.kv_owners, pool.pages)
+        self._cache = KvCache(pool.kv_owners, pool.pages, pool.bounds)
         for owner in self._cache.pools.keys() - {pool.target}:
             self._cache.pools[owner] = _NeverCached(pool.pages)
 

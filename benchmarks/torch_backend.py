@@ -20,7 +20,7 @@ from benchmarks.workload import ratio
 from specrouter.engine.assembly import assemble
 from specrouter.engine.options import Options
 from specrouter.intake.checks import build_request
-from specrouter.kv.transcript import KvCache
+from specrouter.kv.cache import KvCache
 from specrouter.models.pool import Pool
 from specrouter.profiling.calibration import measure_latencies, subject_of
 from specrouter.routing.profile import Profile
@@ -70,7 +70,7 @@ def race(arms: dict[str, Callable[[], object]], repeats: int) -> dict[str, list[
 def against_generate(pool: Pool, tokens: int, repeats: int) -> None:
     executor: Any = pool.models[pool.target].executor
     profile, options = Profile(measure_latencies(pool)), Options(prefix_cache=False)
-    scheduler = assemble(pool, KvCache(pool.kv_owners, pool.pages), profile, options)
+    scheduler = assemble(pool, KvCache(pool.kv_owners, pool.pages, pool.bounds), profile, options)
     prompts = [list(range(100 + i, 132 + i)) for i in range(8)]
     settings: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 

@@ -17,7 +17,7 @@ from specrouter.engine.reports import ChainReport, ProfileReport
 from specrouter.engine.request import Output, Request
 from specrouter.errors import SpecRouterError
 from specrouter.intake.checks import Prompt, build_request
-from specrouter.kv.transcript import KvCache
+from specrouter.kv.cache import KvCache
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import PoolSpec, choose_pool, with_quantization
 from specrouter.profiling.calibration import starting_profile
@@ -33,6 +33,7 @@ def load_pool(spec: PoolSpec, options: Options) -> Pool:
         kv_memory=options.kv_memory,
         chat_template=options.chat_template,
         memo=options.memo,
+        hub_kernels=options.hub_kernels,
     )
 
 
@@ -64,7 +65,7 @@ class SpecRouter:
             self.options.profile,
             self.options.memo,
         )
-        cache = KvCache(self.pool.kv_owners, self.pool.pages)
+        cache = KvCache(self.pool.kv_owners, self.pool.pages, self.pool.bounds)
         self.engine = Engine(assemble(self.pool, cache, profile, self.options))
         self._closer = weakref.finalize(self, self.engine.close)
 

@@ -64,6 +64,7 @@ def bench(
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
+    hub_kernels: flags.HubKernels = True,
     kv_memory: flags.KvMemory = None,
     state_dir: flags.StateDir = None,
 ) -> None:
@@ -89,6 +90,7 @@ def bench(
         quantization=quantization,
         threads=threads,
         backend=backend,
+        hub_kernels=hub_kernels,
         instruction_set=instruction_set,
         kv_memory=flags.parse_size(kv_memory) if kv_memory else None,
         state_dir=state_dir,

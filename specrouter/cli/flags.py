@@ -32,6 +32,13 @@ Backend = Annotated[str, option("--backend", "auto, native or torch.")]
 InstructionSet = Annotated[
     str | None, option("--instruction-set", "The native kernels to use. By default, the fastest.")
 ]
+HubKernels = Annotated[
+    bool,
+    option(
+        "--hub-kernels/--no-hub-kernels",
+        "Whether transformers may download and run GPU kernels for FP8 and MXFP4 weights.",
+    ),
+]
 KvMemory = Annotated[str | None, option("--kv-memory", "Memory for all KV caches, such as 4GiB.")]
 Prompts = Annotated[
     Path | None,

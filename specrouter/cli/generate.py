@@ -35,6 +35,7 @@ def generate(
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
+    hub_kernels: flags.HubKernels = True,
     state_dir: flags.StateDir = None,
 ) -> None:
     """Stream one chat answer, then show the chain used and its speed."""
@@ -45,6 +46,7 @@ def generate(
         quantization=quantization,
         threads=threads,
         backend=backend,
+        hub_kernels=hub_kernels,
         instruction_set=instruction_set,
         state_dir=state_dir,
     ) as router:

@@ -51,11 +51,16 @@ def profile(
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
+    hub_kernels: flags.HubKernels = True,
     state_dir: flags.StateDir = None,
 ) -> None:
     """Measure a pool before it is deployed, and write its profile."""
     options = Options(
-        threads=threads, backend=backend, instruction_set=instruction_set, state_dir=state_dir
+        threads=threads,
+        backend=backend,
+        hub_kernels=hub_kernels,
+        instruction_set=instruction_set,
+        state_dir=state_dir,
     )
     spec = choose_pool(pool, target, draft or (), quantization)
     samples = read_prompts(prompts or BUILT_IN)

@@ -32,6 +32,7 @@ def serve(
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
+    hub_kernels: flags.HubKernels = True,
     api_key: Annotated[
         list[str] | None,
         typer.Option(
@@ -98,6 +99,7 @@ def serve(
     options = Options(
         threads=threads,
         backend=backend,
+        hub_kernels=hub_kernels,
         instruction_set=instruction_set,
         max_model_len=max_model_len,
         kv_memory=flags.parse_size(kv_memory) if kv_memory else None,

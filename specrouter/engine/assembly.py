@@ -5,7 +5,7 @@ from specrouter.engine.failures import Failures
 from specrouter.engine.options import Options
 from specrouter.engine.queue import Queue
 from specrouter.engine.scheduler import Scheduler
-from specrouter.kv.transcript import KvCache
+from specrouter.kv.cache import KvCache
 from specrouter.models.pool import Pool
 from specrouter.profiling.meter import Meter
 from specrouter.profiling.probe import Prober

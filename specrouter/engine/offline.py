@@ -6,7 +6,7 @@ from specrouter.engine.assembly import assemble
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output, Request
 from specrouter.errors import SpecRouterError
-from specrouter.kv.transcript import KvCache
+from specrouter.kv.cache import KvCache
 from specrouter.models.pool import Pool
 from specrouter.profiling.probe import Specimen
 from specrouter.routing.profile import Profile

@@ -18,6 +18,7 @@ class Options:
     backend: str = "auto"
     threads: int | None = None  # None: the cores that the container really has.
     instruction_set: str | None = None  # None: the fastest that the CPU has.
+    hub_kernels: bool = True  # Whether transformers may fetch kernels for FP8 and MXFP4 weights.
     max_model_len: int | None = None
     kv_memory: int | None = None  # Bytes, for all models together.
     max_running: int = 32

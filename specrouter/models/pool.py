@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specrouter.models.arrays import namespace
+from specrouter.models.bound import Bound
 from specrouter.models.executor import Array, Executor, Span
 from specrouter.models.placement import Placement
 from specrouter.models.pool_file import PoolSpec
@@ -45,6 +46,7 @@ class Pool:
     pages: int  # Of KV, for each model that has its own.
     context: int
     machine: str  # What its latencies depend on.
+    bounds: dict[str, Bound]  # Of the models that keep near pages apart.
 
     @property
     def target(self) -> str:

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 from fastapi import FastAPI, Request, Response
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specrouter import SetupError
 from specrouter.models import machine
@@ -85,3 +86,18 @@ def test_a_pool_that_cannot_fit_is_refused_before_its_weights_come(hub, monkeypa
             tiny.pool_of(name)
     assert not [sent for sent in hub.sent if sent.endswith((".gguf", ".safetensors"))]
     assert tiny.pool_of(name).promise == "bitwise"
+
+
+@pytest.mark.parametrize("cut_off", ["by the network", "by HF_HUB_OFFLINE"])
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_cache_that_transformers_filled_starts_offline(hub, monkeypatch, cut_off, listed):
+    tiny.save(tiny.model(), hub.folder, max_shard_size="200KB")
+    (hub.folder / "results.json").write_text("{}")
+    AutoModelForCausalLM.from_pretrained("o/r")
+    AutoTokenizer.from_pretrained("o/r")
+    if listed:  # The cache then knows of the files that it lacks.
+        snapshot_download("o/r", allow_patterns="config.json")
+    assert "results.json" not in hub.sent
+    hub.close()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", cut_off != "by the network")
+    assert tiny.pool_of("o/r").promise == "bitwise"

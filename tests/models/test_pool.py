@@ -175,7 +175,7 @@ def test_everything_runs_on_torch_when_the_extension_is_missing(folder):
 
 
 def test_a_native_model_that_fails_its_check_falls_back_to_torch(folder, monkeypatch, caplog):
-    monkeypatch.setattr(llama, "_rope", lambda *_: Rope((3.0,) * 8))
+    monkeypatch.setattr(llama, "rope_of", lambda *_: Rope((3.0,) * 8))
     assert pool_of(folder / "big").models["big"].executor.backend == "torch"
     assert "big failed its check on the native back end" in caplog.text
     with pytest.raises(SetupError, match="its logits there differ"):

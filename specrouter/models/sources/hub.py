@@ -11,7 +11,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 def fetch_folder(source: str) -> Path:
     """The model's folder, with all but the weights in it."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     folder = Path(source).expanduser()
@@ -23,9 +24,17 @@ def fetch_folder(source: str) -> Path:
         )
     repository, _, revision = source.partition("@")
     with explained(source), disable_progress_bars():
-        return Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=_SMALL_FILES)
-        )
+        try:
+            found = snapshot_download(
+                repository, revision=revision or None, allow_patterns=_SMALL_FILES
+            )
+        except LocalEntryNotFoundError:
+            # With no network, a cache that transformers filled lacks the files that it never reads.
+            config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+            if not isinstance(config, str):
+                raise
+            return Path(config).parent
+    return Path(found)
 
 
 def fetch_file(source: str, path: Path, snapshot: Path) -> None:

@@ -7,8 +7,11 @@ from specrouter.models.sources.gguf.source import Gguf
 from specrouter.models.sources.source import Download, Source
 
 
-def open_source(name: str, memo: Memo) -> Source:
-    return Gguf(name, memo) if locating.is_gguf(name) else safetensors.Safetensors(name)
+def open_source(name: str, memo: Memo, context: int | None = None) -> Source:
+    """`context` is the one that the user asked for."""
+    if locating.is_gguf(name):
+        return Gguf(name, memo, context)
+    return safetensors.Safetensors(name, context)
 
 
 def download_of(name: str) -> Download:

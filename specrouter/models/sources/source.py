@@ -24,6 +24,8 @@ BLOCKS = {
     **{"Q2_K": 3.125, "Q3_K": 3.5625, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625},
     "IQ4_XS": 4.3125,
 }
+# Methods whose weights transformers either widens, or runs with kernels that it downloads.
+WIDENABLE = ("fp8", "mxfp4")
 _BITS = {"F16": 16, "BF16": 16, **BLOCKS}
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # Training changes every tensor, so any sample shows it.
 
@@ -50,8 +52,9 @@ class Download(NamedTuple):
 class Source(ABC):
     name: str  # As the user gave it.
     architecture: Architecture
-    tensors: dict[str, Tensor]  # By transformers' names.
-    quantised: bool = False  # In a way that only transformers runs.
+    # The text model's, by transformers' names. In a family described in full, each expert is apart.
+    tensors: dict[str, Tensor]
+    quantised: str = ""  # The method, if it is one that only transformers runs.
     in_blocks: bool = False  # Whether it has any of GGUF's quantised types.
 
     @property
@@ -75,24 +78,38 @@ class Source(ABC):
 
     @abstractmethod
     def rows(self, name: str) -> NDArray[np.uint8]:
-        """A matrix as it is stored: [output][byte]."""
+        """A matrix as the native executor takes it: [output][byte]."""
 
     @abstractmethod
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]: ...
 
-    @abstractmethod
+    def expert(self, name: str, index: int) -> NDArray[np.float32]:
+        """One expert's part of a parameter in which transformers stacks them all."""
+        module, _, kind = name.rpartition(".")
+        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        return np.concatenate([self.floats(f"{module}.{index}.{part}.weight") for part in parts])
+
     def pretrained(self, **options: Any) -> Any:
         """What transformers' `from_pretrained` returns for it."""
+        import torch
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    def skeleton(self) -> Any:
-        """transformers' model in float32, with no memory for its weights."""
-        from accelerate import init_empty_weights
-        from transformers import AutoModelForCausalLM
-
-        with init_empty_weights(include_buffers=False):
-            config = copy.deepcopy(self.config)
-            settings = {"dtype": "float32", "attn_implementation": "eager"}
-            return AutoModelForCausalLM.from_config(config, **settings).eval()
+        options.setdefault("config", self.config)
+        dtype = getattr(torch, str(options["dtype"]).removeprefix("torch."))
+        places = options["device_map"] if isinstance(options.get("device_map"), dict) else {}
+        weights = {}
+        for name, shape in shapes_of(self.config).items():
+            if ".experts." in name:
+                value = np.stack([self.expert(name, index) for index in range(shape[0])])
+            elif name in self.tensors:
+                value = self.floats(name)
+            else:
+                continue
+            # Each goes to its device at once: the host may not hold them all.
+            own = (place for start, place in places.items() if f"{name}.".startswith(f"{start}."))
+            weights[name] = torch.from_numpy(value).to(next(own, places.get("", "cpu")), dtype)
+        kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        return kind.from_pretrained(None, state_dict=weights, **options)
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
@@ -101,11 +118,21 @@ class Source(ABC):
 
     @cached_property
     def parameters(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+        return self._count("")
 
     @cached_property
     def expert_parameters(self) -> int:
-        return sum(math.prod(t.shape) for name, t in self.tensors.items() if ".experts." in name)
+        return self._count(".experts.")
+
+    @cached_property
+    def table_parameters(self) -> int:
+        """Of the layers' own embeddings, of which a pass reads only its tokens' rows."""
+        return self._count(".embed_tokens_per_layer.")
+
+    def _count(self, part: str) -> int:
+        """MXFP4 keeps two weights in each byte of its blocks."""
+        own = ((name, t) for name, t in self.tensors.items() if part in name)
+        return sum(math.prod(t.shape) * (1 + name.endswith("_blocks")) for name, t in own)
 
     @property
     def files(self) -> set[Path]:
@@ -133,6 +160,16 @@ class Source(ABC):
         floats = [tensor for tensor in self.tensors.values() if tensor.dtype in FLOATS]
         largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
         return FLOATS[largest.dtype if largest and not self.in_blocks else "BF16"]
+
+
+def shapes_of(config: Any) -> dict[str, list[int]]:
+    """Of all that transformers' model would load."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    return {name: list(value.shape) for name, value in model.state_dict().items()}
 
 
 def sampled_digest(start: bytes, files: Iterable[Path]) -> str:

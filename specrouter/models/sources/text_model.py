@@ -1,0 +1,58 @@
+"""Finds the text model in a checkpoint, which may wrap it together with vision and audio."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+# The prefixes that wrappers give their text model, and what transformers' own class has there.
+PREFIXES = {
+    r"^(?:model\.)?language_model\.lm_head\.": "lm_head.",
+    r"^(?:model\.)?(?:language|text)_model\.(?:model\.)?": "model.",
+}
+_OTHER_PARTS = re.compile(r"(model\.)?(mtp|visual|vision_\w+|audio_\w+)\.")
+# On text, their rotary embedding in three sections is the plain one.
+_PLAIN = {
+    "qwen2_vl_text": "qwen2",
+    "qwen2_5_vl_text": "qwen2",
+    "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe_text": "qwen3_moe",
+}
+_GRANITE = {
+    "moe.input_linear.weight": "moe.experts.gate_up_proj",
+    "moe.output_linear.weight": "moe.experts.down_proj",
+    "moe.router.layer.": "moe.router.",
+}
+
+
+def text_config(whole: Any) -> Any:
+    """The config of the text model alone, if transformers can run that."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    text = whole.get_text_config()
+    if plain := _PLAIN.get(text.model_type):
+        settings = text.to_dict() | {"model_type": plain, "norm_topk_prob": True}
+        rope = settings["rope_parameters"].items()
+        settings["rope_parameters"] = {k: v for k, v in rope if "mrope" not in k and k != "type"}
+        text = AutoConfig.for_model(**settings)
+    if whole.is_encoder_decoder or type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return whole
+    for name in ("tie_word_embeddings", "quantization_config", "eos_token_id"):
+        if value := getattr(whole, name, None):
+            setattr(text, name, value)
+    return text
+
+
+def text_tensors(stored: Collection[str]) -> dict[str, str]:
+    """For each of the text model's names, the checkpoint's."""
+    wrapped = any(re.match(prefix, name) for name in stored for prefix in PREFIXES)
+    found = {}
+    for name in stored:
+        own = name
+        for prefix, plain in PREFIXES.items():
+            own = re.sub(prefix, plain, own)
+        if own == name and (_OTHER_PARTS.match(name) or (wrapped and "lm_head" not in name)):
+            continue
+        for old, new in _GRANITE.items():
+            own = own.replace(old, new)
+        found[own] = name
+    return found

@@ -1,0 +1,180 @@
+"""Checkpoints as their publishers save them."""
+
+import copy
+import json
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from specrouter import SetupError
+from specrouter.backends.layout import Layout
+from specrouter.intake.checks import build_request
+from specrouter.models import machine
+from specrouter.models.pool_file import ModelSpec, PoolSpec
+from specrouter.models.sources.safetensors import Safetensors
+from tests import tiny
+from tests.backends.test_native import PAGES, TOKENS, error, stock
+
+_SEEING = {"hidden_size": 32, "intermediate_size": 32}
+_VIT = {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+    **_SEEING,
+}
+_QWEN_VIT = {"depth": 1, "num_heads": 2, "out_hidden_size": 64, **_SEEING}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+_QWEN_VL = {"rope_parameters": _SECTIONS, "head_dim": 16, "pad_token_id": None}
+WRAPPERS = {
+    "gemma3": ("gemma3", _VIT, {}),
+    "gemma4": ("gemma4_moe", None, {}),
+    "mistral3": ("mistral3", {"model_type": "pixtral", "head_dim": 16, **_VIT}, {}),
+    "qwen2_5_vl": ("qwen2", _QWEN_VIT, _QWEN_VL),
+    "qwen3_vl": ("qwen3", _QWEN_VIT, _QWEN_VL),
+    "qwen3_vl_moe": ("qwen3_moe", _QWEN_VIT, _QWEN_VL | {"moe_intermediate_size": 64}),
+    "qwen3_5": ("qwen3_5", _QWEN_VIT, {}),
+    "qwen3_5_moe": ("qwen3_5_moe", _QWEN_VIT, {}),
+}
+
+
+def logits_of(pool):
+    return pool.models[pool.target].forward([tiny.span(TOKENS, 0, 150, PAGES)])
+
+
+def change(path, **settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_the_text_model_inside_a_wrapper_runs_on_both_back_ends(tmp_path, kind):
+    family, vision, changes = copy.deepcopy(WRAPPERS[kind])
+    text = tiny.family(family).config.to_dict() | changes
+    if "vl" in kind:
+        del text["model_type"]
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    tiny.save(whole, tmp_path)
+    if kind == "qwen3_vl_moe":  # Published with its experts' inputs first.
+        weights = load_file(tmp_path / "model.safetensors")
+        for name in [name for name in weights if ".experts." in name]:
+            weights[name] = whole.get_parameter(name).detach().mT.contiguous()
+        save_file(weights, tmp_path / "model.safetensors")
+    for backend in ("native", "torch"):
+        pool = tiny.pool_of(tmp_path, backend=backend)
+        assert error(logits_of(pool), stock(whole, TOKENS), 0.95) < 0.005
+    counted = (whole.model.language_model, *[whole.lm_head] * (not pool.source.architecture.tied))
+    assert pool.source.parameters == sum(
+        value.numel() for part in counted for value in part.state_dict().values()
+    )
+
+
+def test_a_template_is_found_in_the_processors_file(tmp_path):
+    (tiny.save(tiny.model(), tmp_path) / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "é{{ messages[0].content }}"}')
+    assert tiny.pool_of(tmp_path).tokenizer.render_chat([{"role": "user", "content": "a"}]) == "éa"
+
+
+@pytest.mark.parametrize("token", [3, 4])
+def test_an_end_token_in_either_file_ends_an_answer(tmp_path, token):
+    change(tiny.save(tiny.model(), tmp_path) / "config.json", eos_token_id=[0, 4])
+    change(tmp_path / "generation_config.json", eos_token_id=[0, 3])
+    pool = tiny.pool_of(tmp_path)
+    [output] = tiny.Bench(pool).run(build_request(pool, "Hi", logit_bias={token: 100}))
+    assert (output.token_ids, output.finish_reason) == ([token], "stop")
+
+
+def test_a_drafter_may_name_a_special_token_otherwise(folder, tmp_path, caplog):
+    for path in tiny.save(tiny.model(), tmp_path / "renamed").glob("tokenizer*.json"):
+        path.write_text(path.read_text().replace("<s>", "<begin>"))
+    assert list(tiny.pool_of(folder / "big", tmp_path / "renamed").models) == ["renamed", "big"]
+    assert "first '<begin>' for '<s>'" in caplog.text
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    config = tiny.save(tiny.model("qwen2", max_position_embeddings=64), tmp_path) / "config.json"
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    change(config, rope_parameters=None, rope_theta=1e4, rope_scaling=scaling)
+    pool = tiny.pool_of(tmp_path)
+    assert pool.context == 256
+    expected = stock(pool.source.pretrained(), TOKENS)
+    assert error(logits_of(pool), expected) < 0.005
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_longrope_takes_its_long_factors_when_its_long_context_is_asked_for(tmp_path, backend):
+    model = tiny.family("phi4", original_max_position_embeddings=128)
+    assert tiny.pool_of(tiny.save(model, tmp_path), backend=backend).context == 128
+    pool = tiny.pool_of(tmp_path, backend=backend, max_model_len=512)
+    assert pool.context == 512
+    executor = pool.models[pool.target].executor
+    pieces = [executor.forward([tiny.span(TOKENS, p, p + 50, PAGES)]) for p in (0, 50, 100)]
+    assert error(np.concatenate(pieces), stock(model, TOKENS)) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "cause"),
+    [
+        ("t5", {}, "a t5 model, which does not continue a text"),
+        ("bert", {}, "a bert model, which does not continue a text"),
+        ("vit", {}, "a vit model, which does not continue a text"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "does not continue a text"),
+        ("granitemoehybrid", {}, "whose recurrent state cannot be rolled back"),
+        ("bloom", {}, "cannot page the attention of bloom"),
+        ("llama", {"model_type": "newer"}, "is of the unknown type 'newer'; upgrade"),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "the gptq weights"),
+        ("llama", {"quantization_config": {"quant_method": "mine"}}, "the mine weights"),
+    ],
+)
+def test_what_cannot_run_is_refused_from_its_config_alone(tmp_path, kind, changes, cause):
+    AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    change(tmp_path / "config.json", **changes)
+    with pytest.raises(SetupError, match=cause):
+        tiny.pool_of(tmp_path)
+
+
+@pytest.fixture
+def fp8(tmp_path):
+    """The folder, and the model that its weights stand for."""
+    model = tiny.model()
+    weights = model.state_dict()
+    for name in [name for name in weights if "_proj.weight" in name]:
+        narrow = (weights[name] / 0.25).to(torch.float8_e4m3fn)
+        weights[name].copy_(narrow.float() * 0.25)
+        scales = torch.full([size // 32 for size in narrow.shape], 0.25)
+        weights |= {name: narrow, f"{name}_scale_inv": scales}
+    save_file(weights, tiny.save(model, tmp_path / "m") / "model.safetensors")
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    change(tmp_path / "m" / "config.json", quantization_config=settings)
+    return tmp_path / "m", model
+
+
+def test_fp8_weights_that_are_widened_are_planned_as_they_will_be(fp8, caplog):
+    with caplog.at_level(logging.INFO, "specrouter"):
+        pool = tiny.pool_of(fp8[0], hub_kernels=False)
+    target = pool.models["m"]
+    held = sum(weight.nbytes for weight in target.executor.model.parameters())
+    assert target.placement.held_bytes == pytest.approx(held, rel=0.01)
+    assert error(logits_of(pool), stock(fp8[1], TOKENS)) < 0.005
+    assert "fp8 widened to float32" in caplog.text
+    assert "download kernels" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "allowed", "widened"),
+    [((9, 0), True, False), ((9, 0), False, True), ((8, 0), True, True)],
+)
+def test_kernels_are_fetched_only_where_they_run_and_are_allowed(
+    fp8, monkeypatch, capability, allowed, widened
+):
+    monkeypatch.setattr(machine, "capability", lambda _: capability)
+    monkeypatch.setattr("specrouter.backends.layout.find_spec", lambda _: True)
+    pool, free = PoolSpec("p", ModelSpec("m", "m")), {"cpu": 10**10, "cuda:0": 10**10}
+    [placed] = Layout(pool, {"m": Safetensors(str(fp8[0]))}, free, hub_kernels=allowed).placements
+    assert placed.widened == widened
+    assert replace(placed, widened=True).held_bytes > 2 * replace(placed, widened=False).held_bytes
