@@ -32,6 +32,10 @@ def hub(tmp_path, monkeypatch):
             {"type": "file", "path": n, "size": p.stat().st_size, "oid": "b" * 40} for n, p in own
         ]
 
+    @app.get("/api/models/o/r/tree/{revision}/{folder}")
+    def missing():
+        return Response(status_code=404, headers={"x-error-code": "EntryNotFound"})
+
     @app.get("/api/models/o/r{rest:path}")
     def info():
         files = [{"rfilename": n, "size": p.stat().st_size} for n, p in listing().items()]
