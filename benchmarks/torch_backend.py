@@ -1,7 +1,6 @@
 """The torch back end against transformers' `generate`, and its graphs against its eager passes.
 
-A model is a hub id, a folder, or one of random:tiny, random:1b and random:8b, which have random
-weights in Llama's shapes.
+A model is a hub id, a folder, or one of those in `shapes.py`.
 """
 
 import tempfile
@@ -14,8 +13,8 @@ from typing import Any
 
 import torch
 import typer
-from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.shapes import DEVICE, source
 from benchmarks.workload import ratio
 from specrouter.engine.assembly import assemble
 from specrouter.engine.options import Options
@@ -25,35 +24,6 @@ from specrouter.models.pool import Pool
 from specrouter.profiling.calibration import measure_latencies, subject_of
 from specrouter.routing.profile import Profile
 from tests import tiny
-
-# Width, inner width, layers, heads and vocabulary.
-SHAPES = {
-    "tiny": (256, 512, 2, 8, 512),
-    "1b": (2048, 8192, 16, 32, 128256),
-    "8b": (4096, 14336, 32, 32, 128256),
-}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def source(model: str, scratch: Path) -> str:
-    if not model.startswith("random:"):
-        return model
-    name = model.removeprefix("random:")
-    keys = (
-        "hidden_size",
-        "intermediate_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "vocab_size",
-    )
-    shape = dict(zip(keys, SHAPES[name], strict=True))
-    config = AutoConfig.for_model(
-        "llama", num_key_value_heads=8, tie_word_embeddings=name != "8b", **shape
-    )
-    with torch.device(DEVICE):
-        tiny.save(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), scratch / name)
-    torch.cuda.empty_cache()
-    return str(scratch / name)
 
 
 def race(arms: dict[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
