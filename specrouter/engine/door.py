@@ -44,8 +44,9 @@ class Door:
         self._scheduler.add(request, listener)
 
     def occupancy(self) -> Occupancy:
-        queue, pools = self._scheduler.queue, self._scheduler.cache.pools.values()
-        used = max(1 - pool.available / pool.size for pool in pools)
+        queue, cache = self._scheduler.queue, self._scheduler.cache
+        free = [pool.available / pool.size for pool in cache.pools.values()]
+        used = 1 - min(free + [near.unpromised / near.pages.size for near in cache.near.values()])
         running = len(queue.running)
         return Occupancy(running, len(queue) - running, used, queue.preemptions)
 

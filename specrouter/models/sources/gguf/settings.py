@@ -55,7 +55,9 @@ def settings_of(
     settings |= particulars(own, settings)
     if family == "gemma4":
         first = settings["layer_types"].index("full_attention")
-        settings["attention_k_eq_v"] = {f"blk.{first}.attn_{part}.weight" for part in ("v", "qkv")}.isdisjoint(tensors)
+        settings["attention_k_eq_v"] = {
+            f"blk.{first}.attn_{part}.weight" for part in ("v", "qkv")
+        }.isdisjoint(tensors)
     return settings
 
 
