@@ -97,6 +97,8 @@ class Loader:
         stock = trust.stock_logits(streaming_model(source), source)
         # Products with GGUF's blocks round their inputs as those with int8 do.
         stored = "int8" if source.in_blocks else spec.dtype
+        if source.expert_parameters and not source.in_blocks:
+            stored = "bfloat16"  # Any rounding can tip a near-tie between two experts.
         precision = stored if spec.quantization == "none" else spec.quantization
         if not trust.agree(trust.our_logits(executor.forward, source), stock, precision):
             raise Distrusted(spec.name)
