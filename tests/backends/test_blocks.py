@@ -16,7 +16,7 @@ from specrouter.memo import Memo
 from specrouter.models.sources.gguf.source import Gguf
 from specrouter.models.sources.source import BLOCKS
 from tests import ggufs, tiny
-from tests.backends.test_native import PAGES, TOKENS, error, every_set, stock
+from tests.backends.test_native import CAPACITY, PAGES, TOKENS, error, every_set, stock
 
 every_type = pytest.mark.parametrize("dtype", ggufs.TYPES)
 
@@ -81,7 +81,7 @@ def rounded(inputs):
 @every_set
 def test_each_type_agrees_with_transformers_and_keeps_its_bits(typed, instruction_set):
     source, expected, cost_of_rounding = typed
-    executor = NativeExecutor.load(source, "none", 32, open_cpu(2, instruction_set)[0])
+    executor = NativeExecutor.load(source, "none", CAPACITY, open_cpu(2, instruction_set)[0])
     logits = executor.forward([tiny.span(TOKENS, 0, 70, PAGES)])
     assert error(logits, expected) < 1.5 * cost_of_rounding
     ends = np.cumsum([0, 1, 2, 3, 4, 5, 6, 7, 9, 33]).tolist()
