@@ -11,6 +11,7 @@ from specrouter.profiling.meter import Meter
 from specrouter.profiling.probe import Prober
 from specrouter.routing.planner import Planner
 from specrouter.routing.profile import Profile
+from specrouter.speculation.drafters.archive import Archive
 from specrouter.speculation.drafters.roster import STANDING
 
 
@@ -23,6 +24,7 @@ def assemble(pool: Pool, cache: KvCache, profile: Profile, options: Options) -> 
     prober = Prober(pool, cache, profile, meter.timed)
     assigner = Assigner(pool, planner, failures.is_banned, prober.abandon)
     queue = Queue(pool.target, cache, options.max_running)
+    archive = Archive() if options.archive else None
     return Scheduler(
-        pool, cache, profile, options, queue, assigner, meter, prober, failures, chores=[prober]
+        pool, cache, profile, options, queue, assigner, meter, prober, failures, archive, [prober]
     )

@@ -19,6 +19,7 @@ from specrouter.sampling.draws import Chooser, Scoring
 from specrouter.sampling.logprobs import Logprob
 from specrouter.sampling.rules import make_rule
 from specrouter.sampling.sampler import Sampler
+from specrouter.speculation.drafters.archive import Archive
 from specrouter.speculation.drafters.drafter import Brief, Drafter
 from specrouter.speculation.drafters.roster import begin_drafters
 from specrouter.speculation.driver import Call, Work
@@ -31,11 +32,17 @@ Listener = Callable[[Output | SpecRouterError], None]
 
 class Generation:
     def __init__(
-        self, request: Request, listener: Listener, transcript: Transcript, pool: Pool
+        self,
+        request: Request,
+        listener: Listener,
+        transcript: Transcript,
+        pool: Pool,
+        archive: Archive | None,
     ) -> None:
         self.request = request
         self.transcript = transcript
         self._pool = pool
+        self._archive = archive
         self.band = band(request.sampling.temperature)
         self.history = History()
         self.failed_drafters: set[str] = set()
@@ -59,7 +66,7 @@ class Generation:
     @cached_property
     def drafters(self) -> dict[str, Drafter]:
         r = self.request
-        brief = Brief(self.transcript, self.chooser.sampler, r.prompt, r.prediction)
+        brief = Brief(self.transcript, self.chooser.sampler, r.prompt, r.prediction, self._archive)
         return begin_drafters(self._pool, brief)
 
     @property

@@ -7,7 +7,7 @@ from specrouter.engine.request import Request, Speculation
 from specrouter.errors import RequestError
 from specrouter.models.pool import Pool
 from specrouter.routing.cost import MAX_LENGTH
-from specrouter.speculation.drafters.roster import WEIGHTLESS, levels_of
+from specrouter.speculation.drafters.roster import levels_of
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def parse_speculation(value: object, pool: Pool) -> Speculation:
         raise refuse(f"needs a chain that ends with the target, {pool.target}")
     if list(chain) != [name for name in order if name in chain]:
         raise refuse(f"needs each model once, cheapest first: {', '.join(order)}")
-    if any(name in WEIGHTLESS for name in chain[1:]):
-        raise refuse(f"can have {' or '.join(WEIGHTLESS)} only at the start of its chain")
+    if lookups := [name for name in chain[1:] if name not in pool.models]:
+        raise refuse(f"can have {lookups[0]} only at the start of its chain")
     if (lengths := value.get("lengths")) is None:
         return Speculation(tuple(chain))
     if not isinstance(lengths, list | tuple) or len(lengths) != len(chain) - 1:

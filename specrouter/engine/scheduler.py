@@ -19,6 +19,7 @@ from specrouter.profiling.probe import Prober
 from specrouter.routing.cost import Load
 from specrouter.routing.profile import Profile
 from specrouter.speculation import driver
+from specrouter.speculation.drafters.archive import Archive
 from specrouter.speculation.driver import Job
 from specrouter.speculation.step import Step
 
@@ -36,6 +37,7 @@ class Scheduler:
     meter: Meter
     prober: Prober
     failures: Failures
+    archive: Archive | None
     chores: list[Chore]
     observers: list[Observer] = field(default_factory=list)
     policy: Policy = field(default_factory=Policy)
@@ -48,7 +50,7 @@ class Scheduler:
         if request.prompt_logprobs is not None or request.background:
             scope = None
         transcript = Transcript(self.cache, request.prompt, scope)
-        generation = Generation(request, listener, transcript, self.pool)
+        generation = Generation(request, listener, transcript, self.pool, self.archive)
         if request.max_tokens or generation.unscored:
             self.queue.add(generation)
         else:
@@ -99,6 +101,10 @@ class Scheduler:
             return
         if not first:
             self.activity.record(step, generation.band, load, round_ms, wish.chain is None)
+        # An answer with speculation off is a baseline: kept, it would flatter the other arm.
+        scope = generation.transcript.scope
+        if self.archive and generation.finished and scope is not None and not wish.is_off:
+            self.archive.add(scope, generation.transcript.tokens, len(generation.request.prompt))
         if wish.chain is None and self.options.probe and not generation.request.grammar:
             self.prober.notice(generation.specimen())
         ms, generation.unreported_ms = generation.unreported_ms, 0

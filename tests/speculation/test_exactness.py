@@ -47,7 +47,7 @@ samplings = st.fixed_dictionaries(
 @st.composite
 def speculations(draw):
     models = [name for name in DRAFTERS if draw(st.booleans())]
-    chain = [*draw(st.sampled_from([[], ["ngram"], ["prediction"]])), *models, "big"]
+    chain = [*draw(st.sampled_from([[], ["ngram"], ["prediction"], ["archive"]])), *models, "big"]
     lengths = [draw(st.integers(1, 9)) for _ in chain[1:]]
     return draw(st.sampled_from([{"chain": chain, "lengths": lengths}, {"chain": chain}, "auto"]))
 

@@ -16,7 +16,7 @@ export const round = (value) => value.toFixed(value < 10 ? 2 : value < 100 ? 1 :
 // Models lie on a line, cheapest first. An edge that skips some arches over or under them.
 export function drawPool(svg, profile, report) {
   const { chain } = report.active;
-  const lookups = chain[0] === "prediction" ? ["prediction"] : ["ngram"];
+  const lookups = profile.models.some((model) => model.name === chain[0]) ? ["ngram"] : [chain[0]];
   const names = [...lookups, ...profile.models.map((model) => model.name)];
   const half = Math.min(50, 270 / names.length);
   const x = (name) => half + 4 + (names.indexOf(name) * (752 - 2 * half)) / (names.length - 1);

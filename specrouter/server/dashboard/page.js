@@ -95,7 +95,7 @@ async function refresh() {
     const [chain, profile, slo, rollout] = await Promise.all(paths.map(async (p) => (await call(`admin/${p}`)).json()));
     $("login").hidden = true;
     $("problem").textContent = refusal;
-    levels = ["ngram", ...profile.models.slice(0, -1).map((model) => model.name)];
+    levels = ["ngram", ...profile.models.slice(0, -1).map((model) => model.name), "archive"];
     drawPool($("pool"), profile, chain);
     showChains(chain);
     showSlo(slo);

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from specrouter.kv.transcript import Transcript
 from specrouter.sampling.proposal import Proposal
 from specrouter.sampling.sampler import Sampler
+from specrouter.speculation.drafters.archive import Archive
 from specrouter.speculation.driver import Work
 
 
@@ -16,6 +17,7 @@ class Brief(NamedTuple):
     sampler: Sampler
     prompt: list[int]
     prediction: list[int]
+    archive: Archive | None = None
 
 
 class Pace(Protocol):

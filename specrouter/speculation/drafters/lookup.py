@@ -1,6 +1,8 @@
 """Drafters that copy: they find the latest tokens in a text, and propose what followed there."""
 
-from specrouter.sampling.grammar import Constraint
+from collections.abc import Callable
+from functools import partial
+
 from specrouter.sampling.proposal import Proposal
 from specrouter.speculation.drafters.drafter import Brief, Pace, Verify
 from specrouter.speculation.driver import Work
@@ -10,29 +12,42 @@ _CANDIDATES = 4  # The latest places of that n-gram.
 _LONGEST_MATCH = 40  # A longer one is hardly surer, and takes longer to measure.
 
 
+# Given the request's tokens, it proposes at most this many more.
+Copier = Callable[[list[int], int], list[Proposal]]
+
+
 class LookupDrafter:
-    def __init__(self, lookup: "Lookup | None", brief: Brief) -> None:
-        self._lookup = lookup  # None if the request gives it nothing to copy from.
+    def __init__(self, copier: Copier | None, brief: Brief) -> None:
+        self._copier = copier  # None if the request gives it nothing to copy from.
         self._transcript = brief.transcript
+        self._constraint = brief.sampler.constraint
         self._offered: list[Proposal] | None = None
 
     @classmethod
     def of_own_text(cls, brief: Brief) -> "LookupDrafter":
-        return cls(Lookup(None, brief.sampler.constraint), brief)
+        return cls._of(Lookup(), brief)
 
     @classmethod
     def of_prediction(cls, brief: Brief) -> "LookupDrafter":
         if not brief.prediction:
             return cls(None, brief)
-        return cls(
-            Lookup.of_prediction(brief.prompt, brief.prediction, brief.sampler.constraint), brief
-        )
+        return cls._of(Lookup.of_prediction(brief.prompt, brief.prediction), brief)
+
+    @classmethod
+    def of_archive(cls, brief: Brief) -> "LookupDrafter":
+        archive, scope = brief.archive, brief.transcript.scope
+        return cls(partial(archive.follow, scope) if archive and scope is not None else None, brief)
+
+    @classmethod
+    def _of(cls, lookup: "Lookup", brief: Brief) -> "LookupDrafter":
+        transcript = brief.transcript
+        return cls(lambda tokens, most: lookup.propose(tokens, transcript.committed, most), brief)
 
     def lag(self, length: int) -> int | None:
         return None
 
     def offer(self, most: int) -> list[Proposal] | None:
-        self._offered = self._copy(most) if self._lookup else None
+        self._offered = self._copy(most) if self._copier else None
         return self._offered
 
     def propose(self, most: int, verify: Verify, pace: Pace | None) -> Work[list[Proposal]]:
@@ -46,8 +61,18 @@ class LookupDrafter:
         return offered
 
     def _copy(self, most: int) -> list[Proposal]:
-        tokens, committed = self._transcript.tokens, self._transcript.committed
-        return self._lookup.propose(tokens, committed, most) if self._lookup else []
+        """Under a grammar: the tokens that it forces, and then a copy as far as it allows one."""
+        tokens, constraint = self._transcript.tokens, self._constraint
+        if not self._copier:
+            return []
+        if not constraint:
+            return self._copier(tokens, most)
+        forced = constraint.forced(tokens, most)
+        tokens += (proposal.token for proposal in forced)
+        try:
+            return forced + constraint.trim(tokens, self._copier(tokens, most - len(forced)))
+        finally:
+            del tokens[len(tokens) - len(forced) :]
 
 
 class Lookup:
@@ -57,31 +82,16 @@ class Lookup:
     prompt tens of milliseconds to build, for each choice, while every stream waits.
     """
 
-    def __init__(self, text: list[int] | None = None, constraint: Constraint | None = None) -> None:
+    def __init__(self, text: list[int] | None = None) -> None:
         self._text = text
-        self._constraint = constraint
         self._spelt = ""
 
     @classmethod
-    def of_prediction(
-        cls, prompt: list[int], prediction: list[int], constraint: Constraint | None = None
-    ) -> "Lookup":
+    def of_prediction(cls, prompt: list[int], prediction: list[int]) -> "Lookup":
         """The prediction follows the prompt's end, so that it matches from its first token."""
-        return cls(prompt[-_LONGEST_MATCH:] + prediction, constraint)
+        return cls(prompt[-_LONGEST_MATCH:] + prediction)
 
     def propose(self, tokens: list[int], committed: int, most: int) -> list[Proposal]:
-        """Under a grammar: the tokens that it forces, and then a copy as far as it allows one."""
-        if not self._constraint:
-            return self._copy(tokens, committed, most)
-        forced = self._constraint.forced(tokens, most)
-        tokens += (proposal.token for proposal in forced)
-        try:
-            copied = self._copy(tokens, committed, most - len(forced))
-            return forced + self._constraint.trim(tokens, copied)
-        finally:
-            del tokens[len(tokens) - len(forced) :]
-
-    def _copy(self, tokens: list[int], committed: int, most: int) -> list[Proposal]:
         text = tokens if self._text is None else self._text
         end = committed if self._text is None else len(text)
         self._spelt += "".join(map(chr, text[len(self._spelt) : end]))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from specrouter.models.pool import Pool
-from specrouter.names import NGRAM, PREDICTION
+from specrouter.names import ARCHIVE, NGRAM, PREDICTION
 from specrouter.speculation.drafters.drafter import Brief, Drafter
 from specrouter.speculation.drafters.lookup import LookupDrafter
 from specrouter.speculation.drafters.model import ModelDrafter
@@ -19,18 +19,23 @@ class Kind(NamedTuple):
 WEIGHTLESS = {
     NGRAM: Kind(LookupDrafter.of_own_text, standing=True),
     PREDICTION: Kind(LookupDrafter.of_prediction, standing=False),
+    ARCHIVE: Kind(LookupDrafter.of_archive, standing=False),
 }
 STANDING = tuple(name for name, kind in WEIGHTLESS.items() if kind.standing)
 
 
 def levels_of(pool: Pool) -> list[str]:
     """Every name that a chain may hold, in order."""
-    return [*WEIGHTLESS, *pool.models]
+    return [*_weightless(pool), *pool.models]
 
 
 def begin_drafters(pool: Pool, brief: Brief) -> dict[str, Drafter]:
-    drafters = {name: kind.begin(brief) for name, kind in WEIGHTLESS.items()}
+    drafters = {name: WEIGHTLESS[name].begin(brief) for name in _weightless(pool)}
     for name, model in pool.models.items():
         if name != pool.target:
             drafters[name] = ModelDrafter(name, model.context, brief)
     return drafters
+
+
+def _weightless(pool: Pool) -> list[str]:
+    return [name for name in WEIGHTLESS if name not in pool.models]
