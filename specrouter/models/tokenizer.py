@@ -130,7 +130,12 @@ class Tokenizer:
         if token in self.special:
             return self.decode([token], skip_special_tokens=False).encode()
         known = self._backend.id_to_token(token) is not None  # Else the vocabulary's padding.
-        return bytes(self.for_grammars.decode_bytes([token])) if known else b""
+        # llguidance drops the byte 0xFF, with which it marks special tokens.
+        return (bytes(self.for_grammars.decode_bytes([token])) or b"\xff") if known else b""
+
+    def spell(self, text: bytes) -> list[int]:
+        """The tokens of a piece from the middle of a text. It may cut a character."""
+        return list(self.for_grammars.tokenize_bytes(text))
 
     def in_lark(self, text: str) -> str:
         """A marker such as <tool_call> in a grammar, where some are reachable only by their id."""
