@@ -8,9 +8,10 @@ from dataclasses import replace
 from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.layout import Layout, check_downloads
 from specrouter.backends.loader import Distrusted, Loader
-from specrouter.errors import SetupError
+from specrouter.errors import SetupError, first_line
 from specrouter.memo import Memo
 from specrouter.models import machine
+from specrouter.models.bridge import Bridge
 from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.pool import Model, Pool
 from specrouter.models.pool_file import PoolSpec
@@ -43,8 +44,11 @@ def open_pool(
     target = sources[spec.target.model]
     shape = target.architecture
     tokenizer = Tokenizer(target.tokenizer, shape.vocabulary, target.end_tokens, chat_template)
-    for source in sources.values():
-        _check_vocabulary(source, target)
+    bridges = {
+        name: _bridge(source, target, tokenizer)
+        for name, source in sources.items()
+        if not _shares_vocabulary(source, target)
+    }
     if max_model_len and max_model_len > shape.context:
         raise SetupError(
             f"--max-model-len is {max_model_len}, but {spec.target.name} holds "
@@ -67,7 +71,7 @@ def open_pool(
             log.warning("%s failed its check on the native back end", error)
             distrusted.add(str(error))
     models = {
-        p.spec.name: Model(p, executors[p.spec.name], shape.vocabulary)
+        p.spec.name: Model(p, executors[p.spec.name], shape.vocabulary, bridges.get(p.spec.model))
         for p in layout.placements
         if p.spec.name in executors
     }
@@ -106,9 +110,20 @@ def _with_what_fits(
     return plain
 
 
-def _check_vocabulary(drafter: Source, target: Source) -> None:
+def _bridge(drafter: Source, target: Source, tokenizer: Tokenizer) -> Bridge:
+    log.info("%s has another tokenizer, so its drafts are translated", drafter.name)
+    try:
+        return Bridge(drafter, target, tokenizer)
+    except ValueError as error:
+        raise SetupError(
+            f"the tokens of {drafter.name} cannot be matched with those of {target.name}: "
+            f"{first_line(error)}; choose a drafter of the target's family"
+        ) from error
+
+
+def _shares_vocabulary(drafter: Source, target: Source) -> bool:
     if drafter is target:
-        return
+        return True
     ours, theirs = (
         {token: text for text, token in source.tokenizer.get_vocab().items()}
         for source in (drafter, target)
@@ -121,14 +136,11 @@ def _check_vocabulary(drafter: Source, target: Source) -> None:
             continue
         renamed.append(token)
         if token not in markers:
-            raise SetupError(
-                f"{drafter.name} and {target.name} have different vocabularies: token {token} "
-                f"is {ours[token]!r} in one and {theirs[token]!r} in the other; choose a drafter "
-                "of the target's family"
-            )
+            return False
     if renamed:
         log.warning(
             "%s names %d of the special tokens otherwise, first %r for %r. That may cost speed, "
             "and changes no answer",
             *(drafter.name, len(renamed), ours[renamed[0]], theirs[renamed[0]]),
         )
+    return True

@@ -80,7 +80,7 @@ class Generation:
 
     @property
     def is_streaming(self) -> bool:
-        return self.produced > 0 and any(self.transcript.computed.values())
+        return self.produced > 0 and self.transcript.computed[self._pool.target] > 0
 
     @property
     def produced(self) -> int:

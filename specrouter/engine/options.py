@@ -26,9 +26,7 @@ class Options:
     step_timeout: float = 300  # Seconds after which a round counts as hung.
     chat_template: str | None = None  # Jinja, in place of the model's own.
     prefix_cache: bool = True
-    archive: bool = (
-        True  # Whether the latest answers are kept, to draft from.
-    )
+    archive: bool = True  # Whether the latest answers are kept, to draft from.
     length_policy: str = "confidence"
     batch_cap: bool = True
     branches: bool = True  # Whether the target's spare rows verify a drafter's runners-up.

@@ -11,8 +11,8 @@ from specrouter.engine.options import Options
 from specrouter.engine.policy import Policy
 from specrouter.engine.queue import Queue
 from specrouter.engine.request import Output, Request
+from specrouter.kv.bridged import open_transcript
 from specrouter.kv.cache import KvCache
-from specrouter.kv.transcript import Transcript
 from specrouter.models.pool import Pool
 from specrouter.profiling.meter import Meter
 from specrouter.profiling.probe import Prober
@@ -49,7 +49,8 @@ class Scheduler:
         # A cached page has no logits to score, and an audit must not take the answer's own pages.
         if request.prompt_logprobs is not None or request.background:
             scope = None
-        transcript = Transcript(self.cache, request.prompt, scope)
+        prompt = request.prompt
+        transcript = open_transcript(self.cache, prompt, scope, self.pool.bridges, len(prompt))
         generation = Generation(request, listener, transcript, self.pool, self.archive)
         if request.max_tokens or generation.unscored:
             self.queue.add(generation)

@@ -1,6 +1,7 @@
 """The KV memory of a pool of models."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from copy import copy
 
 from specrouter.kv.near import NearPool
 from specrouter.kv.pages import PagePool
@@ -16,3 +17,11 @@ class KvCache:
         self.owners = dict(owners)
         self.pools = {owner: PagePool(pages) for owner in owners.values()}
         self.near = {owner: NearPool(bound) for owner, bound in (bounds or {}).items()}
+
+    def only(self, models: Container[str]) -> "KvCache":
+        """The same pools, of these models alone."""
+        part = copy(self)
+        part.owners = {name: owner for name, owner in self.owners.items() if name in models}
+        part.pools = {name: pool for name, pool in self.pools.items() if name in models}
+        part.near = {name: pool for name, pool in self.near.items() if name in models}
+        return part

@@ -153,6 +153,10 @@ class Transcript:
         near = self._near[owner].prepare(end, final) if owner in self._near else None
         return Span(self.tokens[start:end], positions, slots, table, wanted, near=near)
 
+    def token_ends(self, model: str, end: int, wanted: int) -> list[int]:
+        """Of that span's wanted rows, those that end one of the transcript's tokens."""
+        return list(range(wanted))
+
     def branch_out(self, model: str, branches: list[Branch]) -> list[Branch]:
         """Lends a page to each branch while there are any, until the step ends."""
         pool, near = self._cache.pools[model], self._near.get(model)

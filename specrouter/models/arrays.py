@@ -7,6 +7,7 @@ import numpy as np
 
 from specrouter.models.executor import Array
 
+NEVER = -1e4  # The logit of a token that a drafter does not have.
 _TAIL = 9  # Tokens this far below the greatest logit hold next to nothing.
 
 

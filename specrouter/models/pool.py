@@ -1,17 +1,16 @@
-"""A loaded pool: models that share a vocabulary, cheapest first."""
+"""A loaded pool: models that give logits over the target's ids, cheapest first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from specrouter.models.arrays import namespace
+from specrouter.models.arrays import NEVER, namespace
 from specrouter.models.bound import Bound
+from specrouter.models.bridge import Bridge
 from specrouter.models.executor import Array, Executor, Span
 from specrouter.models.placement import Placement
 from specrouter.models.pool_file import PoolSpec
 from specrouter.models.sources.source import Source
 from specrouter.models.tokenizer import Tokenizer
-
-_NEVER = -1e4  # The logit of a token that a drafter does not have.
 
 
 @dataclass
@@ -19,6 +18,7 @@ class Model:
     placement: Placement
     executor: Executor
     vocabulary: int  # The target's. A drafter's own may be padded to another size.
+    bridge: Bridge | None = None  # If it has another tokenizer. Its spans then hold its own tokens.
 
     @property
     def context(self) -> int:
@@ -26,12 +26,14 @@ class Model:
 
     def forward(self, spans: Sequence[Span]) -> Array:
         own = self.placement.source.architecture.vocabulary
-        if own >= self.vocabulary:
+        if own >= self.vocabulary and not self.bridge:
             return self.executor.forward(spans)[:, : self.vocabulary]
         known = [s._replace(tokens=[min(token, own - 1) for token in s.tokens]) for s in spans]
         logits = self.executor.forward(known)
+        if self.bridge:
+            return self.bridge.carry(logits)
         xp, shape = namespace(logits), (len(logits), self.vocabulary)
-        widened = xp.full(shape, _NEVER, dtype=logits.dtype, device=logits.device)
+        widened = xp.full(shape, NEVER, dtype=logits.dtype, device=logits.device)
         widened[:, :own] = logits
         return widened
 
@@ -64,6 +66,10 @@ class Pool:
             name: self.target if model.placement.spec.from_target else name
             for name, model in self.models.items()
         }
+
+    @property
+    def bridges(self) -> dict[str, Bridge]:
+        return {name: model.bridge for name, model in self.models.items() if model.bridge}
 
     @property
     def promise(self) -> str:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from specrouter.kv.bridged import open_transcript
 from specrouter.kv.cache import KvCache
 from specrouter.kv.transcript import Transcript
 from specrouter.models.executor import PAGE_SIZE
@@ -36,6 +37,13 @@ class Specimen(NamedTuple):
     end_tokens: frozenset[int]
     choice: int
     scope: str | None  # Of the prefix cache.
+
+    def transcript(self, pool: Pool, cache: KvCache, length: int) -> Transcript:
+        """Of its first tokens, with whatever the cache has of them."""
+        tokens = self.tokens[:length]
+        transcript = open_transcript(cache, tokens, self.scope, pool.bridges, self.prompt_length)
+        transcript.adopt_prefix()
+        return transcript
 
 
 def compare(
@@ -151,8 +159,7 @@ class Prober:
         assert specimen is not None
         tokens = specimen.tokens
         split = max(specimen.prompt_length, len(tokens) - _POSITIONS)
-        transcript = Transcript(self._cache, tokens[:split], specimen.scope)
-        transcript.adopt_prefix()
+        transcript = specimen.transcript(self._pool, self._cache, split)
         job = Job(compare(self._pool, self._profile, transcript, specimen, _WEIGHT))
         self._under_way = job, transcript
         if transcript.reserve(self._pool.models, len(tokens)):

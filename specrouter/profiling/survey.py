@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from specrouter.errors import EngineError
 from specrouter.kv.cache import KvCache
-from specrouter.kv.transcript import Transcript
 from specrouter.models.pool import Pool
 from specrouter.profiling.calibration import measure_latencies
 from specrouter.profiling.probe import Specimen, compare
@@ -25,8 +24,7 @@ def survey(
     # The answers are made in one batch, whose timings say little about a single request's.
     scratch = Profile({name: replace(latency) for name, latency in profile.latencies.items()})
     for specimen in answer(cache, scratch):
-        transcript = Transcript(cache, specimen.tokens[: specimen.prompt_length])
-        transcript.adopt_prefix()
+        transcript = specimen.transcript(pool, cache, specimen.prompt_length)
         transcript.reserve(pool.models, len(specimen.tokens))
         job = driver.Job(compare(pool, profile, transcript, specimen, 1))
         driver.run([job], pool.models, lambda *_: None)

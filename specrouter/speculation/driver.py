@@ -90,6 +90,8 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
     try:
         calls = [(call, call.spans()) for _, call in batch]
         logits = model.forward([span for _, spans in calls for span in spans])
+        if model.bridge:
+            logits = logits[_token_ends(calls)]
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # They hold the failed pass's memory.
         if len(batch) == 1:
@@ -117,3 +119,14 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
         elif call is job.call:
             job.resume(own)
     timed(calls, 1000 * (time.perf_counter() - began))
+
+
+def _token_ends(calls: list[tuple[Call, list[Span]]]) -> list[int]:
+    """A model with another tokenizer may take several rows for one of the target's tokens."""
+    rows, first = [], 0
+    for call, [span] in calls:
+        rows += [
+            first + row for row in call.transcript.token_ends(call.model, call.end, call.wanted)
+        ]
+        first += span.wanted
+    return rows

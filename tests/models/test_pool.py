@@ -84,12 +84,6 @@ def test_models_are_ordered_by_the_weights_that_they_read(pool):
     assert list(pool.models) == ["big-int4", "far", "big-2-layers", "near", "twin", "big"]
 
 
-def test_a_different_vocabulary_is_refused_with_the_token(folder, tmp_path):
-    tiny.save(tiny.model(), tmp_path, tiny.tokenizer(reverse=True))
-    with pytest.raises(SetupError, match="different vocabularies: token 2 is"):
-        pool_of(folder / "big", tmp_path)
-
-
 @pytest.mark.parametrize("padded_is_target", [True, False])
 def test_vocabularies_padded_to_different_sizes_work(folder, tmp_path, padded_is_target):
     model = tiny.model()

@@ -28,7 +28,7 @@ class ModelDrafter:
                 tokens += (proposal.token for proposal in forced)
                 own += forced
                 continue
-            own += yield from verify(most - len(own))
+            self._extend(own, (yield from verify(most - len(own))))
             if own[-1].token in self._sampler.end_tokens or (
                 pace and not pace.worth_extending(own)
             ):
@@ -37,3 +37,6 @@ class ModelDrafter:
 
     def accept(self) -> list[Proposal] | None:
         return None
+
+    def _extend(self, own: list[Proposal], more: list[Proposal]) -> None:
+        own += more

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from specrouter.models.pool import Pool
 from specrouter.names import ARCHIVE, NGRAM, PREDICTION
 from specrouter.speculation.drafters.drafter import Brief, Drafter
+from specrouter.speculation.drafters.foreign import ForeignDrafter
 from specrouter.speculation.drafters.lookup import LookupDrafter
 from specrouter.speculation.drafters.model import ModelDrafter
 
@@ -32,7 +33,9 @@ def levels_of(pool: Pool) -> list[str]:
 def begin_drafters(pool: Pool, brief: Brief) -> dict[str, Drafter]:
     drafters = {name: WEIGHTLESS[name].begin(brief) for name in _weightless(pool)}
     for name, model in pool.models.items():
-        if name != pool.target:
+        if model.bridge:
+            drafters[name] = ForeignDrafter(name, model.context, brief, model.bridge)
+        elif name != pool.target:
             drafters[name] = ModelDrafter(name, model.context, brief)
     return drafters
 
