@@ -23,7 +23,7 @@ class Reading(NamedTuple):
 
 
 def reading_of(event: Stepped, profile: Profile) -> Reading:
-    step, (requests, context, _) = event.step, event.load
+    step, (requests, context, *_) = event.step, event.load
     outcomes = [
         agreed for v in step.verdicts if v.verifier == profile.target for _, agreed in v.outcomes
     ]

@@ -15,16 +15,16 @@ LENGTHS = np.arange(MAX_LENGTH + 1, dtype=float)
 # A drafter that catches up on a long text looks back only this far from each row. When it drafts,
 # it still sees all of that text.
 CATCH_UP_REACH = 512
-_FEW = 4  # Near the break-even, about one request in this many drafts.
 _INNER_LENGTHS = (1, 2, 3, 4, 6, 8)  # Those tried below the top. The cost is flat between them.
 
 
 class Load(NamedTuple):
-    """The batch that a step joins. Its requests are costed as if they were all alike."""
+    """The batch that a step joins. Those that draft are costed as if they were all alike."""
 
     requests: int = 1
     context: float = 256  # Their mean length.
     other_rows: int = 0  # Prompt rows in the same target pass.
+    plain: int = 0  # Of the requests, those that take no drafts.
 
 
 def tokens_per_step(chances: Numbers) -> Numbers:
@@ -66,14 +66,17 @@ class Costs:
         self._band = band
         self._load = load
         self._drafting: dict[tuple[Chain, tuple[int, ...] | None], Drafting] = {}
-        self._break_even: dict[tuple[Chain, ...], dict[str, float]] = {}
+        self._gains: dict[tuple[Chain, ...], dict[str, list[float]]] = {}
 
     def pass_ms(self, model: str) -> Numbers:
-        """[k]: one request's share of a pass that verifies k tokens for each."""
-        requests, context, other_rows = self._load
-        rows = requests * (LENGTHS + 1)
+        """[k]: one request's share of a pass that verifies k tokens for each that drafts."""
+        requests, context, other_rows, plain = self._load
+        drafting = requests - plain
+        if model != self._profile.target:
+            requests, other_rows = drafting, 0
+        rows = requests + drafting * LENGTHS
         whole = self._profile.pass_ms(model, rows + other_rows, requests * context, rows * context)
-        return whole / requests
+        return np.asarray(whole[0] / requests + (whole - whole[0]) / drafting)
 
     def drafting(self, levels: Chain, inner: tuple[int, ...] | None = None) -> Drafting:
         """With these inner lengths, or else with each set that is the best for some k."""
@@ -81,19 +84,17 @@ class Costs:
             self._drafting[levels, inner] = self._work_out(levels, inner)
         return self._drafting[levels, inner]
 
-    def break_even(self, chains: tuple[Chain, ...]) -> dict[str, float]:
-        """For each model that may propose to the target, the least acceptance at which it pays."""
-        if chains not in self._break_even:
-            verify, least = self.pass_ms(self._profile.target), dict[str, float]()
-            # Near the break-even only a few requests draft, so fewer share a drafter's passes.
-            unshared = min(self._load.requests, _FEW)
-            for chain in chains:
-                ms = self.drafting(chain[:-1]).ms.min(axis=0) * unshared + verify
-                pays = (ms < _YIELDS * verify[0])[:, 1:].any(axis=1)
-                needed = float(_ACCEPTANCES[pays].min(initial=2))
-                least[chain[-2]] = min(least.get(chain[-2], 2), needed)
-            self._break_even[chains] = least
-        return self._break_even[chains]
+    def gains(self, chains: tuple[Chain, ...]) -> dict[str, list[float]]:
+        """For each model that may propose to the target, [acceptance in percent]: the most that a
+        step saves. It is empty if not even free drafts that are always right would save any."""
+        if chains not in self._gains:
+            verify, best = self.pass_ms(self._profile.target), dict[str, Numbers]()
+            saved = (_YIELDS * verify[0] - verify)[:, 1:]  # [acceptance][k − 1]
+            for chain in chains if saved.max() > 0 else ():
+                own = (saved - self.drafting(chain[:-1]).ms.min(axis=0)[1:]).max(axis=1)
+                best[chain[-2]] = np.maximum(own, best.get(chain[-2], own))
+            self._gains[chains] = {model: own.tolist() for model, own in best.items()}
+        return self._gains[chains]
 
     def ms_per_token(self, chain: Chain, inner: tuple[int, ...] | None = None) -> Numbers:
         """[way][k] for a chain of two levels or more."""

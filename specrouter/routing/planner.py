@@ -1,6 +1,6 @@
 """Chooses the chain and lengths with the lowest predicted time per token."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations, product
 
@@ -10,13 +10,14 @@ import numpy as np
 from specrouter.names import Chain
 from specrouter.routing.cost import CATCH_UP_REACH, MAX_LENGTH, Costs, Load, tokens_per_step
 from specrouter.routing.history import MODELS, History
-from specrouter.routing.latency import Numbers
+from specrouter.routing.latency import ROWS, Numbers
 from specrouter.routing.lengths import ConfidencePace, batch_cap, dsde_length
 from specrouter.routing.profile import Profile
 
 _DEEPEST = 5  # Levels in a chain that the planner proposes by itself.
 _FRESH_MS = 2000  # Drafting costs are worked out again after this much model time.
 _SWITCH_MARGIN = 0.03  # What another chain of models must save before a request moves to it.
+_USUAL_LAG = 2  # After a step whose every token was accepted.
 _HORIZON = 64  # A request is expected to make this many tokens more than it has made so far.
 
 
@@ -47,6 +48,11 @@ class Situation:
     offers: Mapping[str, list[float]] = field(default_factory=dict)
     chain: Chain | None = None  # Pinned, with or without its lengths.
     lengths: tuple[int, ...] | None = None
+
+    @property
+    def horizon(self) -> int:
+        """The tokens over which a catch-up is spread."""
+        return min(self.remaining, self.produced + _HORIZON)
 
 
 class Planner:
@@ -98,10 +104,25 @@ class Planner:
 
     def plan(self, situations: Sequence[Situation], load: Load) -> list[Plan]:
         """The next step of each request in a batch."""
-        target = self.profile.target
-        usual = Costs(self.profile, 0, load._replace(other_rows=0)).pass_ms(target)
-        now = Costs(self.profile, 0, load).pass_ms(target) if load.other_rows else usual
-        plans = [self._choose(situation, load, usual, now) for situation in situations]
+        plans: dict[int, Plan] = {}
+        hopeful, sized = self._who_drafts(situations, load)
+        while hopeful:
+            times = self._verify_ms(sized)
+            plans = {
+                i: self._choose(situations[i], tops, sized, *times) for i, tops in hopeful.items()
+            }
+            plans = {
+                i: plan
+                for i, plan in plans.items()
+                if len(hopeful) == 1 or self._drafts(plan.chain)
+            }
+            if len(plans) == len(hopeful):
+                break
+            # Fewer share the drafters' passes than were reckoned with.
+            hopeful, sized = {i: hopeful[i] for i in plans}, _with(load, len(plans), situations)
+        if others := [i for i in range(len(situations)) if i not in plans]:
+            times = self._verify_ms(load)
+            plans |= {i: self._choose(situations[i], (), load, *times) for i in others}
 
         free = [
             i for i, s in enumerate(situations) if not s.lengths and self._drafts(plans[i].chain)
@@ -113,10 +134,55 @@ class Planner:
             if plans[i].pace:
                 plans[i] = replace(plans[i], lengths=(*plans[i].lengths[:-1], MAX_LENGTH))
             plans[i] = plans[i].at_most(cap)
-        return [plan.at_most(s.remaining - 1) for plan, s in zip(plans, situations, strict=True)]
+        return [plans[i].at_most(s.remaining - 1) for i, s in enumerate(situations)]
 
-    def _choose(self, s: Situation, load: Load, usual: Numbers, now: Numbers) -> Plan:
-        """`usual` and `now` are the target's time by length, without and with any prompt rows."""
+    def _who_drafts(
+        self, situations: Sequence[Situation], load: Load
+    ) -> tuple[dict[int, list[str]], Load]:
+        """The requests that should draft with models, each with the models that might pay at the
+        top of its chain, and the load that they make.
+
+        With fewer, each has more of the free rows but bears more of the drafters' passes. So the
+        likeliest are tried in falling numbers.
+        """
+        pinned: dict[int, list[str]] = {
+            i: [] for i, s in enumerate(situations) if s.chain and self._drafts(s.chain)
+        }
+        free = {i: self._prospects(s) for i, s in enumerate(situations) if not s.chain}
+        count, most, best = len(free), 0.0, pinned
+        while count:
+            sized, gains = _with(load, len(pinned) + count, situations), {}
+            for i, prospects in free.items():
+                table = self._costs_at(situations[i].band, sized).gains(self._of_models)
+                own = {m: table[m][percent] - behind for m, percent, behind in prospects if table}
+                if paying := {model: gain for model, gain in own.items() if gain > 0}:
+                    gains[i] = paying
+            top = sorted(gains, key=lambda i: -max(gains[i].values()))[:count]
+            if len(top) == count and (gain := sum(max(gains[i].values()) for i in top)) > most:
+                most, best = gain, pinned | {i: list(gains[i]) for i in top}
+            count = max(count // 2, len(top) % count)
+        return best, _with(load, len(best), situations)
+
+    def _prospects(self, s: Situation) -> list[tuple[str, int, float]]:
+        """Each model, its acceptance in percent, and the least that its catch-up costs a step."""
+        prospects = []
+        for model, lag in s.lags.items():
+            pair = self.profile.agreement(model, self.profile.target, s.band)
+            percent = round(100 * s.history.adjusted(MODELS, pair.acceptance.value))
+            row_ms = self.profile.slowdown * self.profile.latencies[model].by_rows[-1] / ROWS[-1]
+            prospects.append((model, percent, max(0, lag - _USUAL_LAG) * row_ms / s.horizon))
+        return prospects
+
+    def _verify_ms(self, load: Load) -> tuple[Numbers, Numbers]:
+        """The target's time by length, without and with any prompt rows."""
+        target = self.profile.target
+        usual = Costs(self.profile, 0, load._replace(other_rows=0)).pass_ms(target)
+        return usual, Costs(self.profile, 0, load).pass_ms(target) if load.other_rows else usual
+
+    def _choose(
+        self, s: Situation, tops: Collection[str], load: Load, usual: Numbers, now: Numbers
+    ) -> Plan:
+        """Among the lookups, and the chains in which one of `tops` proposes to the target."""
         alone = (self.profile.target,)
         if s.chain == alone or (s.chain and s.lengths):
             return Plan(s.chain, s.lengths or ())
@@ -132,7 +198,8 @@ class Planner:
         plan = Plan(s.chain, (1,), usual[0]) if s.chain else Plan(alone, (), usual[0])
         token_ms = usual[0]
         gain = token_ms - now[0]
-        if chains := [] if s.chain else self._promising(s, load):
+        usable = {*self._lookups, *s.lags, *alone}
+        if tops and (chains := [c for c in self._of_models if c[-2] in tops and usable >= {*c}]):
             best_gain, best = self._best_of_models(s, chains, load, usual, now, offers)
             token_ms = best.ms_per_token
             gain = token_ms - now[0]
@@ -147,23 +214,6 @@ class Planner:
                 gain, plan = gains[k], Plan((lookup, *alone), (k,), token_ms)
         return plan
 
-    def _promising(self, s: Situation, load: Load) -> list[Chain]:
-        """The chains of models that might pay. In a full batch there are none, and finding that
-        out must cost each request next to nothing."""
-        target, costs = self.profile.target, self._costs_at(s.band, load)
-        tops = {
-            model
-            for model, needed in costs.break_even(self._of_models).items()
-            if needed
-            <= s.history.adjusted(
-                MODELS, self.profile.agreement(model, target, s.band).acceptance.value
-            )
-        }
-        usable = {*self._lookups, *s.lags, target}
-        return (
-            [c for c in self._of_models if c[-2] in tops and usable.issuperset(c)] if tops else []
-        )
-
     def _best_of_models(
         self,
         s: Situation,
@@ -177,8 +227,9 @@ class Planner:
         profile, costs = self.profile, self._costs_at(s.band, load)
         pairs = {model: profile.agreement(model, profile.target, s.band) for model in s.lags}
         alphas = {m: s.history.adjusted(MODELS, pair.acceptance.value) for m, pair in pairs.items()}
-        horizon = min(s.remaining, s.produced + _HORIZON)
-        behind = {m: self.catch_up_ms(m, lag, load.context) / horizon for m, lag in s.lags.items()}
+        behind = {
+            m: self.catch_up_ms(m, lag, load.context) / s.horizon for m, lag in s.lags.items()
+        }
 
         ways = [costs.drafting(chain[:-1]) for chain in chains]
         drafting = np.array([way.ms.min(axis=0) for way in ways])  # [chain][k]
@@ -206,7 +257,7 @@ class Planner:
 
     def catch_up_ms(self, model: str, lag: int, context: float) -> float:
         """What computing `lag` rows adds to the model's next pass."""
-        if lag <= 2:  # The usual lag, after a step whose every token was accepted.
+        if lag <= _USUAL_LAG:
             return 0.0
         whole = self.profile.pass_ms(
             model, lag, 0, lag * min(CATCH_UP_REACH, max(lag / 2, context - lag / 2))
@@ -220,9 +271,16 @@ class Planner:
     def _costs_at(self, band: float, load: Load) -> Costs:
         if self.profile.observed_ms - self._costed_at > _FRESH_MS:
             self._costs, self._costed_at = {}, self.profile.observed_ms
-        rough = Load(load.requests, 128 * round(load.context / 128))
+        rough = Load(load.requests, 128 * round(load.context / 128), 0, load.plain)
         return self._costs.setdefault((band, rough), Costs(self.profile, band, rough))
 
     def _drafts(self, chain: Chain) -> bool:
         """Whether a model, rather than a lookup or nothing, proposes to the target."""
         return len(chain) > 1 and self.profile.is_model(chain[-2])
+
+
+def _with(load: Load, drafting: int, situations: Sequence[Situation]) -> Load:
+    """The load when this many of the situations draft."""
+    return load._replace(
+        plain=load.requests - max(1, drafting * load.requests // max(1, len(situations)))
+    )

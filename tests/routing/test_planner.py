@@ -163,3 +163,26 @@ def test_dsde_is_long_only_while_divergence_is_small_and_steady():
     assert dsde_length([0.001] * 30) == 8
     assert dsde_length([0.2] * 5) == 5  # (1 − (e^0.4 − 1)) × 6 + 2
     assert dsde_length([0.7] * 30) == dsde_length([]) == 2
+
+
+def batch_of(world, histories, **situation):
+    batch = [Situation(history=each, lags={"small": 1}, **situation) for each in histories]
+    return Planner(world.profile(), "fixed").plan(batch, Load(len(batch)))
+
+
+def test_a_batchs_few_free_rows_go_to_its_easiest_requests():
+    world, easy = usual(), History()
+    world.costs |= {"small": (1, 0.1), "big": (96, 8)}  # Twelve rows are free.
+    world.acceptance[SMALL] = 0.5
+    easy.observe(MODELS, world.profile().agreement(*SMALL, 0.0), [(0.5, True)] * 40)
+    plans = batch_of(world, [*(History() for _ in range(9)), easy])
+    assert plans[-1].chain == SMALL
+    assert sum(sum(plan.lengths) for plan in plans) == 2
+
+
+def test_a_request_that_would_draft_alone_bears_the_drafters_whole_pass():
+    world, hopeless = usual(), History()
+    world.costs |= {"small": (20, 0.1), "big": (100, 1)}
+    hopeless.observe(MODELS, world.profile().agreement(*SMALL, 0.0), [(0.5, False)] * 200)
+    assert {plan.chain for plan in batch_of(world, [History() for _ in range(8)])} == {SMALL}
+    assert {plan.chain for plan in batch_of(world, [History(), *[hopeless] * 7])} == {ALONE}
