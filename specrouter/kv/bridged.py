@@ -133,6 +133,11 @@ class BridgedTranscript(Transcript):
             raise MemoryError("its KV cache is full")
         return own.span(model, place, wanted and place - retelling.place(end - wanted + 1) + 1)
 
+    def text(self, model: str) -> list[int]:
+        return (
+            self._retold(model).own.text(model) if model in self._bridges else super().text(model)
+        )
+
     def token_ends(self, model: str, end: int, wanted: int) -> list[int]:
         if model not in self._bridges:
             return super().token_ends(model, end, wanted)

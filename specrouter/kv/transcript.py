@@ -11,6 +11,8 @@ from specrouter.kv.recurrence import Recurrence
 from specrouter.kv.window import Window
 from specrouter.models.executor import PAGE_SIZE, Span
 
+_LATEST = 2048  # Tokens further back seldom come again, and each one takes time in every pass.
+
 
 class Branch(NamedTuple):
     """Another token for a tentative position, to be computed beside the transcript's own."""
@@ -152,6 +154,10 @@ class Transcript:
         final = self._final(end) if model == owner else None
         near = self._near[owner].prepare(end, final) if owner in self._near else None
         return Span(self.tokens[start:end], positions, slots, table, wanted, near=near)
+
+    def text(self, model: str) -> list[int]:
+        """The latest tokens, as the model has them."""
+        return self.tokens[-_LATEST:]
 
     def token_ends(self, model: str, end: int, wanted: int) -> list[int]:
         """Of that span's wanted rows, those that end one of the transcript's tokens."""

@@ -42,6 +42,9 @@ class Span(NamedTuple):
     # latest positions. It saves time at the cost of exactness, so it is never for the target.
     reach: int = 0
     near: Near | None = None  # With none, the near pages have the same numbers as the others.
+    # With the sequence's latest tokens here, an executor may score only those and the frequent
+    # ones, and give NEVER for the rest. This too is never for the target.
+    text: Sequence[int] = ()
 
 
 class Capacity(NamedTuple):

@@ -25,6 +25,7 @@ class Call(NamedTuple):
     draws: tuple[Draw | Scoring, ...] = ()
     branches: tuple[Branch, ...] = ()  # Each adds one more row, after the wanted ones.
     reach: int = 0  # As in `Span`.
+    narrow: bool = False  # Whether rare tokens that the text lacks may be left out.
 
     def next_pass(self) -> "Call":
         """Itself or, if the model cannot take all of its rows at once, the first of them."""
@@ -36,7 +37,9 @@ class Call(NamedTuple):
 
     def spans(self) -> list[Span]:
         own = self.transcript.span(self.model, self.end, self.wanted)
-        return [own._replace(reach=self.reach), *map(self.transcript.branch_span, self.branches)]
+        text = self.transcript.text(self.model) if self.narrow else ()
+        own = own._replace(reach=self.reach, text=text)
+        return [own, *map(self.transcript.branch_span, self.branches)]
 
 
 T = TypeVar("T")

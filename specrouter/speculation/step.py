@@ -76,7 +76,8 @@ class Step:
         draw = Draw(
             self.chooser, transcript.tokens, rows, below[: count + 1], drafting, self.measure
         )
-        [own] = yield Call(transcript, name, end, count + 1, (draw,), tuple(branches))
+        call = Call(transcript, name, end, count + 1, (draw,), tuple(branches))
+        [own] = yield call._replace(narrow=drafting and not self.measure)
 
         # own[i] is this level's token for the place of below[i]. Nothing follows an end token.
         agreed = next((i for i in range(count) if own[i].token != below[i].token), count)

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from specrouter.backends.native import _core
 from specrouter.backends.native.executor import NativeExecutor, open_cpu
 from specrouter.backends.native.support import obstacle
+from specrouter.models.arrays import NEVER
 from specrouter.models.executor import Capacity, Near, Span
 from specrouter.models.sources.safetensors import Safetensors
 from tests import tiny
@@ -267,3 +268,17 @@ def test_a_short_reach_sees_the_first_page_and_the_latest_positions(tmp_path, in
         return executor.forward([tiny.span(tokens, 0, 150, PAGES, 1)._replace(reach=32)]).tobytes()
 
     assert [last_row(place) != last_row() for place in (15, 16, 111, 112, 148)] == [1, 0, 0, 1, 1]
+
+
+@every_set
+def test_a_span_with_a_text_is_scored_on_its_own_and_the_frequent_tokens(tmp_path, instruction_set):
+    tiny.save(tiny.family("gemma4"), tmp_path)
+    executor, span = load(tmp_path, instruction_set, "int6"), tiny.span(TOKENS, 0, 9, PAGES, 1)
+    executor.frequent = 64
+    texts = [], [1, 2, 3, 4, 200], [1, 2, 3, 4], [1, 2, 3, 200]
+    whole, own, common, foreign = executor.forward([span._replace(text=text) for text in texts])
+    assert (whole > NEVER).all()
+    assert (foreign == whole).all()
+    assert (common == np.where(np.arange(len(whole)) < 64, whole, NEVER)).all()
+    assert (own[:64] == whole[:64]).all()
+    assert (own[200], own[100], own[257]) == (whole[200], NEVER, NEVER)

@@ -171,3 +171,14 @@ def test_runners_up_save_steps_and_change_no_token(pool):
     )
     assert branching.token_ids == plain.token_ids == off.token_ids
     assert branching.metrics.chains.total() < 0.95 * plain.metrics.chains.total()
+
+
+def test_only_drafters_leave_out_rare_tokens(pool, monkeypatch):
+    settings = {"max_tokens": 24, "seed": 3, "ignore_eos": True, "logprobs": 20}
+    chain, prompt = {"chain": ["twin", "big"], "lengths": [7]}, [2, 3, 4, 5] * 10
+    [whole] = tiny.Bench(pool).run(build_request(pool, prompt, speculation=chain, **settings))
+    for model in pool.models.values():
+        monkeypatch.setattr(model.executor, "frequent", 32)
+    [narrow] = tiny.Bench(pool).run(build_request(pool, prompt, speculation=chain, **settings))
+    assert (narrow.token_ids, narrow.logprobs) == (whole.token_ids, whole.logprobs)
+    assert narrow.metrics.rejections > whole.metrics.rejections == 0

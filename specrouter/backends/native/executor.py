@@ -7,10 +7,16 @@ from specrouter.backends.native import _core
 from specrouter.backends.native.assembly import assemble, make_stores
 from specrouter.backends.native.weights import Weights
 from specrouter.errors import SetupError, first_line
+from specrouter.models.arrays import NEVER
 from specrouter.models.executor import PAGE_SIZE, Array, Capacity, Span
 from specrouter.models.sources.source import Source
 
 assert PAGE_SIZE == _core.PAGE_SIZE
+
+# Tokenizers number tokens roughly by frequency. With this many and a text's own, a small drafter
+# loses 0.4 right guesses in 100.
+_FEWEST_FREQUENT = 16384
+_DEAR_HEAD = 0.15  # Below this share of the weights, that would cost more than it saves.
 
 
 def open_cpu(threads: int, instruction_set: str | None = None) -> tuple[_core.Cpu, str]:
@@ -31,6 +37,7 @@ class NativeExecutor:
         self.weights = weights
         self._stores = stores
         self._model = assemble(weights, stores, layers)
+        self.frequent = _frequent(weights.source)
 
     @classmethod
     def load(cls, source: Source, quantization: str, capacity: Capacity, cpu: _core.Cpu) -> Self:
@@ -47,4 +54,12 @@ class NativeExecutor:
         return NativeExecutor(Weights(own.source, quantization, own.cpu, own), self._stores, layers)
 
     def forward(self, spans: Sequence[Span]) -> Array:
-        return self._model.forward(spans)[:, : self.weights.source.architecture.vocabulary]
+        logits = self._model.forward(spans, self.frequent, NEVER)
+        return logits[:, : self.weights.source.architecture.vocabulary]
+
+
+def _frequent(source: Source) -> int:
+    """How many of the first tokens a draft always considers."""
+    size, width = source.architecture.vocabulary, source.architecture.width
+    dear = size * width > _DEAR_HEAD * source.parameters
+    return max(_FEWEST_FREQUENT, size // 4) if dear else size

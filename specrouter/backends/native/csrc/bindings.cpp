@@ -21,8 +21,8 @@ using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Indices = std::vector<int>;
 using Numbers = std::vector<float>;
 using NearFields = std::tuple<Indices, int, int, int, int, int>;
-using SpanFields =
-    std::tuple<Indices, Indices, Indices, Indices, int, int, int, std::optional<NearFields>>;
+using SpanFields = std::tuple<Indices, Indices, Indices, Indices, int, int, int,
+                              std::optional<NearFields>, Indices>;
 using Store = std::shared_ptr<KvStore>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
@@ -53,20 +53,20 @@ Numbers row(const Matrix& matrix, int output) {
   return weights;
 }
 
-Logits forward(Model& model, std::vector<SpanFields> batch) {
+Logits forward(Model& model, std::vector<SpanFields> batch, int frequent, float never) {
   std::vector<Span> spans;
   size_t rows = 0;
-  for (auto& [tokens, positions, slots, pages, wanted, fork, reach, given] : batch) {
+  for (auto& [tokens, positions, slots, pages, wanted, fork, reach, given, text] : batch) {
     Near near = given ? std::apply([](auto&... each) { return Near{std::move(each)...}; }, *given)
                       : Near{pages, fork, -1, 0, -1, 0};
     spans.push_back({std::move(tokens), std::move(positions), std::move(slots), std::move(pages),
-                     wanted, fork, reach, std::move(near)});
+                     wanted, fork, reach, std::move(near), std::move(text)});
     rows += wanted;
   }
   std::unique_ptr<float[]> logits;
   {
     nb::gil_scoped_release unlocked;
-    logits = model.forward(spans);
+    logits = model.forward(spans, frequent, never);
   }
   nb::capsule owner(logits.get(), [](void* data) noexcept { delete[] static_cast<float*>(data); });
   return Logits(logits.release(), {rows, size_t(model.logits_stride())}, owner);

@@ -36,6 +36,7 @@ class Matrix {
   void multiply(const std::byte* encoded, int rows, float* out, size_t stride,
                 bool accumulate) const;
   // One thread's piece of `multiply`.
+  int panel_outputs() const { return layout_.panel; }
   int panels() const { return (outputs_ + layout_.panel - 1) / layout_.panel; }
   void multiply_panel(int index, const std::byte* encoded, int rows, float* out, size_t stride,
                       bool accumulate) const;

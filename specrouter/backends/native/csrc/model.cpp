@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "head.h"
+
 namespace specrouter {
 
 Model::Model(std::shared_ptr<Cpu> cpu, Stores stores, Weights weights, std::vector<Rope> ropes,
@@ -44,18 +46,15 @@ Model::Model(std::shared_ptr<Cpu> cpu, Stores stores, Weights weights, std::vect
   require(last_state_, "a model needs a layer");
 }
 
-std::unique_ptr<float[]> Model::forward(const std::vector<Span>& spans) {
+std::unique_ptr<float[]> Model::forward(const std::vector<Span>& spans, int frequent, float never) {
   std::lock_guard lock(cpu_->busy);
   begin(spans);
   if (weights_.layer_inputs) make_layer_inputs(*weights_.layer_inputs);
   for (const Block& block : weights_.blocks) run(block);
 
-  size_t stride = logits_stride();
-  std::unique_ptr<float[]> logits(new float[pass_.count() * stride]);
-  pass_.project_stream({weights_.head}, weights_.final_norm, logits.get(), stride);
-  cpu_->threads.for_each(weights_.logit_cap ? pass_.count() : 0, [&](int row, int) {
-    cpu_->kernels.soft_cap(&logits[row * stride], int(stride), weights_.logit_cap);
-  });
+  std::unique_ptr<float[]> logits(new float[size_t(pass_.count()) * logits_stride()]);
+  score(pass_, *weights_.head, weights_.final_norm, weights_.logit_cap, frequent, never,
+        logits.get());
   return logits;
 }
 

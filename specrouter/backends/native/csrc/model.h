@@ -45,8 +45,9 @@ class Model {
 
   int logits_stride() const { return weights_.head->padded_outputs(); }
 
-  // Returns [the spans' wanted rows][logits_stride()].
-  std::unique_ptr<float[]> forward(const std::vector<Span>& spans);
+  // Returns [the spans' wanted rows][logits_stride()]. A span with a text may get `never` for
+  // tokens that are neither in it nor below `frequent`.
+  std::unique_ptr<float[]> forward(const std::vector<Span>& spans, int frequent, float never);
 
  private:
   void check(const Span& span) const;

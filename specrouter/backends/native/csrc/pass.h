@@ -24,6 +24,7 @@ struct Span {
   std::vector<int> tokens, positions, slots, pages;
   int wanted, fork, reach;
   Near near;
+  std::vector<int> text;
 };
 
 struct Stores {
