@@ -85,7 +85,10 @@ def compare(
                 for i, there in enumerate(offered.get(drafter, [True] * len(chosen))):
                     verdict = judge((drafter, model), [draft[i]] if there else [], [chosen[i]])
                     record.observe(there, verdict.outcomes, verdict.divergences, weight)
-            drafts[model] = own
+            in_pieces = pool.models[model].bridge  # A divergence from those would mean nothing.
+            drafts[model] = (
+                [p._replace(logits=None, scores=None) for p in own] if in_pieces else own
+            )
         chooser.settle(tokens)
         transcript.committed = len(tokens)  # `commit` would give back the pages still to be used.
 

@@ -26,8 +26,8 @@ class ForeignDrafter(ModelDrafter):
         return super().lag(length + self._surplus(self._name))
 
     def _extend(self, own: list[Proposal], more: list[Proposal]) -> None:
-        # After joining, its scores are not the distribution that a token was drawn from.
-        own += (proposal._replace(scores=None) for proposal in more)
+        # Its logits speak of pieces: they are not the distribution that its proposals come from.
+        own += (proposal._replace(logits=None, scores=None) for proposal in more)
         for count in range(min(_MOST_JOINED, len(own)), 1, -1):
             pieces = own[-count:]
             if (token := self._bridge.joined([piece.token for piece in pieces])) is not None:
