@@ -3,7 +3,7 @@
 import random
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -35,15 +35,24 @@ def compare(race: Race, label: str, batches: list[list[Prompt]], **settings: Any
     )
 
 
-def main(prompts: Path, case: list[str] = CASES, max_tokens: int = 40, seed: int = 1) -> None:
+def main(
+    prompts: Path,
+    pool: str = "smollm2",
+    case: list[str] = CASES,
+    temperatures: Annotated[list[float] | None, typer.Option("--temperature")] = None,
+    instruction_set: str | None = None,
+    max_tokens: int = 40,
+    seed: int = 1,
+) -> None:
     mixed: list[Prompt] = [sample.messages for sample in by_kind(prompts, 6, seed)]
-    spec, options = choose_pool("smollm2", None, ()), Options(kv_memory=10 << 30)
+    spec = choose_pool(pool, None, ())
+    options = Options(kv_memory=10 << 30, instruction_set=instruction_set)
     print("| Case | Tokens | Off, tokens/s | auto ÷ off | Cap on ÷ off |")
     if set(case) - {"useless"}:
         race = Race(load_pool(spec, options))
         for size in (size for size in BATCHES if str(size) in case):
             batches = [mixed[i * size : (i + 1) * size] for i in range(BATCHES[size])]
-            for temperature in (0, 0.8, 1.5):
+            for temperature in temperatures or (0, 0.8, 1.5):
                 label = f"{size} at once, temperature {temperature}"
                 compare(race, label, batches, temperature=temperature, max_tokens=max_tokens)
         if "random" in case:

@@ -1,14 +1,16 @@
 """`auto` against pinned chains and other length policies, one request at a time."""
 
+import math
 import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from benchmarks.race import Entrant, Race
 from benchmarks.workload import by_kind, ratio
 from specrouter.engine.options import Options
+from specrouter.engine.reports import chain_report
 from specrouter.intake.checks import build_request
 from specrouter.library import load_pool
 from specrouter.models.pool import Pool
@@ -17,18 +19,7 @@ from specrouter.routing.cost import Costs, Load
 from specrouter.routing.planner import Planner
 from specrouter.speculation.drafters.roster import STANDING
 
-PINNED = [
-    (("135m",), (3,)),
-    (("135m",), (5,)),
-    (("135m",), (7,)),
-    (("360m",), (3,)),
-    (("1.7b-int4",), (3,)),
-    (("ngram",), (7,)),
-    (("ngram", "135m"), (4, 7)),
-    (("135m", "360m"), (2, 5)),
-    (("135m", "1.7b-int4"), (3, 7)),
-    (("135m", "360m", "1.7b-int4"), (2, 4, 7)),
-]
+PIN = "More arms, as for `specrouter bench`: 135m:3,1.7b-int4:7, or with no lengths."
 
 
 class Stopwatch:
@@ -63,25 +54,31 @@ class Stopwatch:
 
 
 def main(
-    prompts: Path, each: int = 3, max_tokens: int = 96, seed: int = 0, quick: bool = False
+    prompts: Path,
+    pool_name: Annotated[str, typer.Option("--pool")] = "smollm2",
+    instruction_set: str | None = None,
+    best: Annotated[int, typer.Option(help="Of the planner's chains, pinned with lengths.")] = 5,
+    pin: Annotated[list[str] | None, typer.Option(help=PIN)] = None,
+    parts: Annotated[bool, typer.Option(help="Also `auto` without each of its parts.")] = True,
+    each: int = 3,
+    max_tokens: int = 96,
+    seed: int = 0,
 ) -> None:
-    pool = load_pool(choose_pool("smollm2", None, ()), Options(kv_memory=8 << 30))
+    options = Options(kv_memory=8 << 30, instruction_set=instruction_set)
+    pool = load_pool(choose_pool(pool_name, None, ()), options)
     race, samples = Race(pool), by_kind(prompts, each, seed)
-    top = [
-        (plan.chain[:-1], plan.lengths)
-        for plan in Planner(race.profile, lookups=STANDING).rank(0, Load())[:5]
-    ]
-    pinned = {
-        f"{' → '.join(drafters)} {list(lengths)}": race.arm(
-            {"chain": [*drafters, pool.target], "lengths": lengths}
-        )
-        for drafters, lengths in (PINNED[1:2] if quick else [*top, *PINNED])
-    }
+    ranked = Planner(race.profile, lookups=STANDING).rank(0, Load())
+    chosen = [list(zip(plan.chain, plan.lengths, strict=False)) for plan in ranked[:best]]
+    chosen += [[level.partition(":")[::2] for level in arm.split(",")] for arm in pin or ()]
     auto = race.arm()
-    arms = {"auto": auto, "auto, no branches": race.arm(branches=False), **pinned}
-    arms["135m, confidence lengths"] = race.arm({"chain": ["135m", pool.target]})
-    arms["off"] = race.arm("off")
-    if not quick:
+    arms = {"auto": auto, "off": race.arm("off")}
+    for drafters, lengths in (zip(*levels, strict=True) for levels in chosen if levels):
+        given = [int(length) for length in lengths if length] or None
+        name = f"{' → '.join(drafters)} {given or 'with the planner’s lengths'}"
+        arms[name] = race.arm({"chain": [*drafters, pool.target], "lengths": given})
+    pinned = {name: arm for name, arm in arms.items() if name.endswith("]")}
+    if parts:
+        arms["auto, no branches"] = race.arm(branches=False)
         arms["auto, DSDE lengths"] = race.arm(length_policy="dsde")
         arms["auto, fixed lengths"] = race.arm(length_policy="fixed")
     inside = Stopwatch(pool).attach(auto)
@@ -112,6 +109,9 @@ def main(
     total = sum(auto.seconds)
     print(f"\nauto outside the executors, sampling included: {1 - sum(inside) / total:.1%}")
     print(f"auto probing: {auto.scheduler.prober.spent_ms / 1000 / total:.1%}")
+    active = chain_report(auto.scheduler)["active"]
+    error = active["predicted_ms_per_token"] / (active["observed_ms_per_token"] or math.nan)
+    print(f"auto's active chain, predicted ÷ observed: {error:.2f}")
     print("auto's steps:", auto.metrics.report()["chains"])
 
 
