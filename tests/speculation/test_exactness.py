@@ -174,11 +174,17 @@ def test_runners_up_save_steps_and_change_no_token(pool):
 
 
 def test_only_drafters_leave_out_rare_tokens(pool, monkeypatch):
-    settings = {"max_tokens": 24, "seed": 3, "ignore_eos": True, "logprobs": 20}
-    chain, prompt = {"chain": ["twin", "big"], "lengths": [7]}, [2, 3, 4, 5] * 10
-    [whole] = tiny.Bench(pool).run(build_request(pool, prompt, speculation=chain, **settings))
+    def answers():
+        chain = {"chain": ["twin", "big"], "lengths": [2]}
+        settings = {"max_tokens": 8, "ignore_eos": True, "logprobs": 20, "speculation": chain}
+        requests = (build_request(pool, [2, 3] * 20, seed=seed, **settings) for seed in range(4))
+        outputs = tiny.Bench(pool).run(*requests)
+        return [o.logprobs for o in outputs], sum(o.metrics.rejections for o in outputs)
+
+    whole, rejections = answers()
+    assert rejections == 0
     for model in pool.models.values():
         monkeypatch.setattr(model.executor, "frequent", 32)
-    [narrow] = tiny.Bench(pool).run(build_request(pool, prompt, speculation=chain, **settings))
-    assert (narrow.token_ids, narrow.logprobs) == (whole.token_ids, whole.logprobs)
-    assert narrow.metrics.rejections > whole.metrics.rejections == 0
+    narrow, rejections = answers()
+    assert narrow == whole
+    assert rejections > 0
