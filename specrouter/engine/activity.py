@@ -4,7 +4,10 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 from specrouter.names import Chain
+from specrouter.profiling.meter import Meter
 from specrouter.routing.cost import Load
+from specrouter.routing.lengths import rows_for
+from specrouter.routing.profile import Profile
 from specrouter.speculation.step import Step
 
 _STEPS = 256  # A few answers: enough to average over, and recent enough to be called active.
@@ -15,19 +18,33 @@ class _Record(NamedTuple):
     planned: bool  # Chosen by the planner, not pinned.
     ms: float  # The request's share of its round.
     tokens: int
+    # What the profile expected of the step's passes and of its rows, before it saw their results.
+    predicted_ms: float
+    predicted_tokens: float
 
 
 class Activity:
-    def __init__(self) -> None:
+    def __init__(self, profile: Profile) -> None:
         self.band = 0.0  # Those of the latest step.
         self.load = Load()
+        self._profile = profile
         self._records: deque[_Record] = deque(maxlen=_STEPS)
 
-    def record(self, step: Step, band: float, load: Load, round_ms: float, planned: bool) -> None:
+    def record(self, step: Step, band: float, load: Load, meter: Meter, planned: bool) -> None:
+        """The profile must not have learnt from this step yet."""
         self.band, self.load = band, load._replace(other_rows=0)
-        if not load.other_rows:
-            ms = round_ms / load.requests
-            self._records.append(_Record(step.chain, planned, ms, len(step.chosen)))
+        if load.other_rows:
+            return
+        expected = 1.0
+        if verified := set(step.verified):
+            rows = rows_for(
+                self._profile.agreement(step.chain[-2], step.chain[-1], band), step.draft
+            )
+            expected += sum(row.chance for row in rows if (row.place, row.token) in verified)
+        ms, predicted_ms = meter.spent_ms / load.requests, meter.predicted_ms / load.requests
+        self._records.append(
+            _Record(step.chain, planned, ms, len(step.chosen), predicted_ms, expected)
+        )
 
     def planned_chain(self) -> Chain | None:
         """The chain that made the most tokens in the planner's latest steps."""
@@ -36,6 +53,9 @@ class Activity:
             tokens[record.chain] += record.tokens
         return max(tokens, key=tokens.__getitem__, default=None)
 
-    def ms_per_token(self, chain: Chain) -> float | None:
-        records = [record for record in self._records if record.chain == chain]
-        return sum(r.ms for r in records) / sum(r.tokens for r in records) if records else None
+    def ms_per_token(self, chain: Chain) -> tuple[float, float] | None:
+        """Predicted and observed, over the chain's latest steps."""
+        if not (records := [record for record in self._records if record.chain == chain]):
+            return None
+        predicted = sum(r.predicted_ms for r in records) / sum(r.predicted_tokens for r in records)
+        return predicted, sum(r.ms for r in records) / sum(r.tokens for r in records)

@@ -129,6 +129,8 @@ class Generation:
                 if verdict.divergences:
                     self.history.kl.append(fmean(d.kl for d in verdict.divergences))
             pair.observe(verdict.offered, verdict.outcomes, verdict.divergences)
+            if verdict.rescue:
+                pair.observe_runners_up(*verdict.rescue)
 
     def commit(self, step: Step) -> int:
         """Makes the step's tokens final, sends those before any stop, and counts them."""

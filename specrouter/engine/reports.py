@@ -1,5 +1,6 @@
 """The engine's plan and profile, as the admin routes show them."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import TypedDict
 
@@ -83,6 +84,9 @@ def chain_report(scheduler: Scheduler) -> ChainReport:
 
     chain = pin.chain or activity.planned_chain() or ranked[0].chain
     active = scheduler.assigner.planner.predict(chain, pin.lengths, Costs(profile, band, load))
+    predicted, observed = activity.ms_per_token(chain) or (None, None)
+    if predicted and not pin.lengths:  # Its lengths and branches follow its confidences.
+        active = replace(active, ms_per_token=predicted)
     if pin.chain:
         reason = "turned off by the operator" if pin.is_off else "pinned by the operator"
     elif chain == ranked[0].chain:
@@ -92,7 +96,7 @@ def chain_report(scheduler: Scheduler) -> ChainReport:
     return {
         "active": {
             **describe(active),
-            "observed_ms_per_token": activity.ms_per_token(chain),
+            "observed_ms_per_token": observed,
             "reason": reason,
         },
         "candidates": [describe(plan) for plan in ranked],

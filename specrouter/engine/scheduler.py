@@ -41,7 +41,9 @@ class Scheduler:
     chores: list[Chore]
     observers: list[Observer] = field(default_factory=list)
     policy: Policy = field(default_factory=Policy)
-    activity: Activity = field(default_factory=Activity)
+
+    def __post_init__(self) -> None:
+        self.activity = Activity(self.profile)
 
     def add(self, request: Request, listener: Listener) -> None:
         self.cancel({g.request for g in self.queue if g.request.background})
@@ -78,7 +80,7 @@ class Scheduler:
             if job.error:
                 self.failures.recover(generation, job.call, job.error)
             elif work.step:
-                self._commit(generation, work.step, load, spent)
+                self._commit(generation, work.step, load)
             else:
                 generation.transcript.commit()
                 if not (generation.remaining or generation.unscored):
@@ -92,16 +94,16 @@ class Scheduler:
             not job.error or w.generation.finished for w, job in zip(works, jobs, strict=True)
         )
 
-    def _commit(self, generation: Generation, step: Step, load: Load, round_ms: float) -> None:
+    def _commit(self, generation: Generation, step: Step, load: Load) -> None:
         wish = self.policy.decide(generation.request, self.pool.target)
         first = not generation.produced
         self.failures.forgive(step.chain)
+        if not (first or generation.request.background):
+            self.activity.record(step, generation.band, load, self.meter, wish.chain is None)
         generation.learn(step, self.profile)
         tokens = generation.commit(step)
         if generation.request.background:
             return
-        if not first:
-            self.activity.record(step, generation.band, load, round_ms, wish.chain is None)
         # An answer with speculation off is a baseline: kept, it would flatter the other arm.
         scope = generation.transcript.scope
         if self.archive and generation.finished and scope is not None and not wish.is_off:

@@ -17,6 +17,7 @@ class Meter:
     def reset(self) -> None:
         self.ms: defaultdict[Transcript, float] = defaultdict(float)
         self.speculation_ms = 0.0  # Drafters' passes, and the target's rows for drafts.
+        self.spent_ms = self.predicted_ms = 0.0  # All passes.
 
     def timed(self, calls: list[tuple[Call, list[Span]]], ms: float) -> None:
         """What the pass would have taken with a row for each request is shared equally, and the
@@ -25,6 +26,8 @@ class Meter:
         rows = sum(len(span.tokens) for span in spans)
         context = sum(span.positions[-1] for span in spans)
         shape = PassSize(rows, context, sum(map(_scores, spans)))
+        self.spent_ms += ms
+        self.predicted_ms += float(self._profile.pass_ms(model, *shape))
         self._profile.observe_pass(model, shape, ms)
 
         drafting, plain = model != self._profile.target, ms

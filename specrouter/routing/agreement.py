@@ -15,6 +15,8 @@ WINDOW = 1500
 # traffic has changed, and the average starts again from them.
 _RECENT, _SHIFT = 48, 0.35
 GUESS_WEIGHT = 6  # Observations that a guess is worth.
+# Some rejections are for tokens that the drafter never considered. The guess is worth this many.
+_RUNNER_UP_TRUST, _TRUST_WEIGHT = 0.9, 30
 
 
 def band(temperature: float) -> float:
@@ -50,6 +52,16 @@ class Agreement:
 
     def __post_init__(self) -> None:
         self._recent = self.acceptance.value
+        # At rejections: how often a runner-up was right, and how often the drafter expected it.
+        self._rescues = Average(_RUNNER_UP_TRUST / 2, _TRUST_WEIGHT), Average(1 / 2, _TRUST_WEIGHT)
+
+    @property
+    def runner_up_trust(self) -> float:
+        return self._rescues[0].value / max(self._rescues[1].value, 1e-3)
+
+    def observe_runners_up(self, right: bool, expected: float) -> None:
+        for average, observation in zip(self._rescues, (right, expected), strict=True):
+            average.add(observation)
 
     def chance(self, confidence: float) -> float:
         """The acceptance of tokens proposed with this confidence."""

@@ -1,9 +1,9 @@
 """Length policies: how many tokens the target is asked to verify in one step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from specrouter.routing.latency import Numbers
 # fixed: the length that is best on average. dsde: `dsde_length`. confidence: `ConfidencePace`.
 POLICIES = ("confidence", "fixed", "dsde")
 
-_RUNNER_UP_TRUST = 0.9  # Some rejections are for tokens that the drafter never considered.
 _ROW_FLOOR = 0.01  # No row is free, even where the measured curve is flat. In target passes.
 _DSDE_LEAST, _DSDE_MOST = 2, 8  # Longer drafts seldom pay on a CPU.
 _DSDE_DECAY = 0.85  # The weight of each older step, in its variances.
@@ -27,6 +26,25 @@ class Guess(Protocol):
 
     @property
     def runners_up(self) -> Sequence[tuple[int, float]]: ...
+
+
+class Row(NamedTuple):
+    """One that the target could verify."""
+
+    chance: float  # That it is reached and accepted.
+    place: int  # In the draft.
+    token: int | None  # A runner-up, or None for the draft's own.
+
+
+def rows_for(pair: Agreement, draft: Sequence[Guess]) -> Iterator[Row]:
+    survival = 1.0
+    for place, guess in enumerate(draft):
+        chance = pair.chance(guess.confidence)
+        yield Row(survival * chance, place, None)
+        for token, confidence in guess.runners_up:
+            share = min(1, confidence / (1 - guess.confidence) * pair.runner_up_trust)
+            yield Row(survival * (1 - chance) * share, place, token)
+        survival *= chance
 
 
 @dataclass(frozen=True)
@@ -51,17 +69,9 @@ class ConfidencePace:
     def worth_verifying(self, draft: Sequence[Guess]) -> tuple[int, list[tuple[int, int]]]:
         """Gives rows to the likeliest tokens. None is likelier than the token before it, so every
         choice brings its own context along."""
-        rows: list[tuple[float, int, int | None]] = []  # The chance, the place, and any runner-up.
-        survival = 1.0
-        for place, guess in enumerate(draft):
-            chance = self.pair.chance(guess.confidence)
-            rows.append((survival * chance, place, None))
-            for token, confidence in guess.runners_up if self.branches else ():
-                share = min(1, confidence / (1 - guess.confidence)) * _RUNNER_UP_TRUST
-                rows.append((survival * (1 - chance) * share, place, token))
-            survival *= chance
-        rows = sorted(rows, key=lambda row: -row[0])[: len(self.verify_ms) - 1]
-        saved = np.cumsum([0, *(row[0] for row in rows)]) * self.token_ms
+        rows = [row for row in rows_for(self.pair, draft) if self.branches or row.token is None]
+        rows = sorted(rows, key=lambda row: -row.chance)[: len(self.verify_ms) - 1]
+        saved = np.cumsum([0, *(row.chance for row in rows)]) * self.token_ms
         cost = self.verify_ms[: len(saved)] + _ROW_FLOOR * self.verify_ms[0] * np.arange(len(saved))
         rows = rows[: int((saved - cost).argmax())]
         branches = [(place, token) for _, place, token in rows if token is not None]

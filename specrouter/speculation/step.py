@@ -28,10 +28,16 @@ class Step:
     measure: bool = False  # Whether verdicts include divergences.
 
     chosen: list[Proposal] = field(default_factory=list)  # The target's tokens.
-    drafted: int = 0  # Tokens that the target verified,
+    draft: list[Proposal] = field(default_factory=list)
+    # Those that the target verified, each as its place in the draft and any runner-up there,
+    verified: list[tuple[int, int | None]] = field(default_factory=list)
     accepted: int = 0  # and how many of them it accepted.
     rejected: bool = False  # Whether it disagreed with one that it reached.
     verdicts: list[Verdict] = field(default_factory=list)
+
+    @property
+    def drafted(self) -> int:
+        return len(self.verified)
 
     def run(self) -> Work[None]:
         """Appends the target's next tokens to the transcript, still tentative."""
@@ -45,7 +51,8 @@ class Step:
         wished = [Branch(start + place, token) for place, token in others]
         branches = self.transcript.branch_out(self.chain[top], wished)
         self.chosen = yield from self._verify(top, draft, len(draft) - count, branches)
-        self.drafted = count + len(branches)
+        self.draft, self.verified = draft, [(place, None) for place in range(count)]
+        self.verified += ((position - start, token) for position, token in branches)
 
     def _propose(self, level: int, most: int, pace: Pace | None = None) -> Work[list[Proposal]]:
         """Appends up to `most` tokens, as the drafter at `level` would choose them."""

@@ -15,6 +15,8 @@ class Verdict:
     # The confidence of each proposal that met the verifier's choice, and whether they agreed.
     outcomes: list[tuple[float, bool]] = field(default_factory=list)
     divergences: list[Divergence] = field(default_factory=list)
+    # At a rejection: whether a runner-up was right, and the drafter's chance of that.
+    rescue: tuple[bool, float] | None = None
 
 
 def judge(
@@ -29,5 +31,8 @@ def judge(
         if choice.divergence and proposal.logits is not None:
             verdict.divergences.append(choice.divergence)
         if proposal.token != choice.token:
+            if others := dict(proposal.runners_up):
+                expected = min(1, sum(others.values()) / (1 - proposal.confidence))
+                verdict.rescue = choice.token in others, expected
             break
     return verdict

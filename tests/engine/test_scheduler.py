@@ -315,3 +315,21 @@ def test_with_one_place_requests_take_turns_choice_by_choice(pool):
     for _ in range(4):
         bench.scheduler.run_round()
     assert bench.output(one).finish_reason == "length"
+
+
+def test_the_prediction_for_auto_follows_its_confidences_and_branches(folder):
+    pool = tiny.pool_of(folder / "big", folder / "far")
+    bench = tiny.Bench(pool, archive=False)
+    timed = bench.scheduler.meter.timed
+
+    def on_time(calls, _):
+        rows = sum(len(span.tokens) for _, spans in calls for span in spans)
+        timed(calls, float(bench.profile.pass_ms(calls[0][0].model, rows)))
+
+    bench.scheduler.meter.timed = on_time
+    for seed in range(8):
+        bench.run(build_request(pool, "abc", max_tokens=300, seed=seed, ignore_eos=True))
+    report = chain_report(bench.scheduler)
+    observed = report["active"]["observed_ms_per_token"]
+    assert report["active"]["predicted_ms_per_token"] == pytest.approx(observed, rel=0.1)
+    assert report["candidates"][0]["predicted_ms_per_token"] > 1.1 * observed
