@@ -60,7 +60,9 @@ class Assigner:
         context = fmean(len(g.transcript.tokens) for g in decoding) if decoding else 0
         load = Load(max(1, len(decoding)), context, sum(rows.values()) - len(decoding))
         situations = [self._situation(generation, policy) for generation in decoding]
-        plans = dict(zip(decoding, self.planner.plan(situations, load), strict=True))
+        # Those whose prompts are still being read want the free rows too.
+        planned = self.planner.plan(situations, load._replace(requests=max(1, len(queue.running))))
+        plans = dict(zip(decoding, planned, strict=True))
         assignments = [
             self._decode(g, plans[g], budget) if g in plans else self._prefill(g, count)
             for g, count in rows.items()

@@ -333,3 +333,13 @@ def test_the_prediction_for_auto_follows_its_confidences_and_branches(folder):
     observed = report["active"]["observed_ms_per_token"]
     assert report["active"]["predicted_ms_per_token"] == pytest.approx(observed, rel=0.1)
     assert report["candidates"][0]["predicted_ms_per_token"] > 1.1 * observed
+
+
+def test_the_first_of_a_burst_does_not_speculate_while_the_others_wait(pool):
+    bench = tiny.Bench(pool)
+    bench.add(ask(pool))
+    bench.scheduler.run_round()
+    bench.add(*(ask(pool, LONG[i : i + 60]) for i in range(15)))
+    for _ in range(3):
+        bench.scheduler.run_round()
+    assert {name for name, _ in bench.passes} == {"big"}
