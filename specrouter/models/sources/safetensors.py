@@ -85,6 +85,12 @@ class Safetensors(Source):
         size = self.architecture.vocabulary
         return frozenset(token for token in found if token is not None and token < size)
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.folder / "generation_config.json").read_bytes()))
+        return {}
+
     @cached_property
     def fingerprint(self) -> str:
         return sampled_digest((self.folder / "config.json").read_bytes(), self.files)

@@ -73,6 +73,11 @@ class Source(ABC):
 
     @property
     @abstractmethod
+    def sampling(self) -> dict[str, Any]:
+        """The settings that its makers recommend, by transformers' names, unchecked."""
+
+    @property
+    @abstractmethod
     def fingerprint(self) -> str:
         """Changes with the weights, without reading them all."""
 

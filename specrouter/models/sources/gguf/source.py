@@ -58,6 +58,11 @@ class Gguf(Source):
     def end_tokens(self) -> frozenset[int]:
         return frozenset(self._known["tokenizer"]["ends"])
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        names = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+        return {names.get(name, name): value for name, value in self._known["sampling"].items()}
+
     @cached_property
     def fingerprint(self) -> str:
         return sampled_digest(ascii(self._known["settings"]).encode(), self._parts)
@@ -103,6 +108,11 @@ def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
             "entries": renamed(metadata["general.architecture"], config, entries),
             "architecture": to_json(describe(name, config)),
             "tokenizer": describe_tokenizer(metadata),
+            "sampling": {
+                key.rpartition(".")[2]: round(value, 6)  # It is stored in 32 bits.
+                for key, value in metadata.items()
+                if key.startswith("general.sampling.") and isinstance(value, int | float)
+            },
         }
     except KeyError as error:
         raise SetupError(f"cannot run {name}: its metadata lacks {error}") from error
