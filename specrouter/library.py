@@ -1,5 +1,6 @@
 """SpecRouter as a Python library."""
 
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from specrouter.engine.reports import ChainReport, ProfileReport
 from specrouter.engine.request import Output, Request
 from specrouter.errors import SpecRouterError
 from specrouter.intake.checks import Prompt, build_request
+from specrouter.intake.sampling import check_defaults, sampling_defaults
 from specrouter.kv.cache import KvCache
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import PoolSpec, choose_pool, with_quantization
@@ -53,12 +55,14 @@ class SpecRouter:
         **options: Any,
     ) -> None:
         self.options = Options(**options)
+        check_defaults(self.options)
         drafts = [drafts] if isinstance(drafts, str) else drafts
         if not isinstance(pool, PoolSpec):
             pool = choose_pool(
                 pool, None if target is None else str(target), list(map(str, drafts))
             )
         self.pool = load_pool(with_quantization(pool, quantization), self.options)
+        self.defaults = sampling_defaults(self.pool, self.options)
         profile = starting_profile(
             self.pool,
             self.options.stored("profiles", self.pool.spec.name),
@@ -75,7 +79,10 @@ class SpecRouter:
 
     def stream(self, prompt: Prompt, **settings: Any) -> Iterator[Output]:
         """The answer, a step at a time. Closing the iterator cancels the rest."""
-        return self._outputs(build_request(self.pool, prompt, **settings))
+        request = build_request(self.pool, prompt, defaults=self.defaults, **settings)
+        for warning in request.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return self._outputs(request)
 
     def pin(self, speculation: object) -> None:
         """Pins a chain, turns speculation "off" or returns to "auto", from the next step on."""

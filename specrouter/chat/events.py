@@ -1,6 +1,6 @@
 """What a chat answer consists of, in the order in which it streams. An API encodes these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -35,3 +35,12 @@ class End:
 
 
 Event = Text | Reasoning | ToolUse | Arguments | End
+
+
+def append(events: list[Event], event: Event) -> None:
+    """Neighbours of one kind of text are joined."""
+    last = events[-1] if events else None
+    if isinstance(event, Text | Reasoning | Arguments) and isinstance(last, type(event)):
+        events[-1] = replace(event, text=last.text + event.text)
+    else:
+        events.append(event)

@@ -96,6 +96,7 @@ def bench(
         state_dir=state_dir,
         prefix_cache=False,
         probe=False,
+        generation_config="none",  # Every arm must sample alike.
         max_running=max(Options.max_running, clients),
     ) as router:
         tokenizer, tasks = router.pool.tokenizer, list[workload.Task]()

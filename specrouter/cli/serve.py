@@ -1,10 +1,11 @@
 """`specrouter serve`"""
 
+import json
 import logging
 import os
 import socket
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from specrouter.cli.flags import option
 from specrouter.engine.options import REQUEST_TIMEOUT_S, Options
 from specrouter.errors import EngineError, SetupError
 from specrouter.files import read_text
+from specrouter.intake.sampling import check_defaults
 from specrouter.library import SpecRouter
 from specrouter.models.pool_file import choose_pool
 from specrouter.monitoring.logs import configure_logs
@@ -59,6 +61,23 @@ def serve(
     ] = None,
     allow_origin: Annotated[
         list[str] | None, option("--allow-origin", "A web origin that may call. Repeatable.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        option("--allow-host", "A name besides localhost to answer to on loopback. Repeatable."),
+    ] = None,
+    root_path: Annotated[
+        str, option("--root-path", "The path under which a proxy offers the server, such as /llm.")
+    ] = "",
+    generation_config: Annotated[
+        str,
+        option(
+            "--generation-config", "auto takes sampling defaults from the model; none does not."
+        ),
+    ] = Options.generation_config,
+    override_generation_config: Annotated[
+        str | None,
+        option("--override-generation-config", 'Sampling defaults, such as {"temperature": 0.6}.'),
     ] = None,
     request_timeout: Annotated[
         float, option("--request-timeout", "Seconds that a request may take.", min=0.001, max=1e7)
@@ -107,17 +126,27 @@ def serve(
         max_queue=max_queue,
         step_timeout=step_timeout,
         chat_template=read_text(chat_template) if chat_template else None,
+        generation_config=generation_config,
+        override_generation_config=_overrides(override_generation_config),
         prefix_cache=prefix_cache,
         length_policy=length_policy,
         state_dir=state_dir,
         profile=profile,
     )
+    check_defaults(options)
     state_file = options.stored("admin", spec.name)
     with ExitStack() as stack:
         # The port is taken first, so that a clash shows before minutes of downloading.
         listener = stack.enter_context(_listen(host, port))
         address, port = listener.getsockname()[:2]
-        access = Access(address, tuple(api_key or ()), admin_key, tuple(allow_origin or ()))
+        access = Access(
+            address,
+            tuple(api_key or ()),
+            admin_key,
+            tuple(allow_origin or ()),
+            tuple(allow_host or ()),
+            root_path.rstrip("/"),
+        )
         failure = Future[EngineError]()
         if (replicas or 1) > 1 or ray_address:
             from specrouter.server.replicas.cluster import deployed
@@ -143,6 +172,13 @@ def serve(
         if failure.done():
             log.error("Error: %s", failure.result())
             os._exit(1)  # An orderly exit could wait for ever on a hung thread or device.
+
+
+def _overrides(text: str | None) -> dict[str, float]:
+    with suppress(ValueError):
+        if isinstance(given := json.loads(text or "{}"), dict):
+            return given
+    raise SetupError('--override-generation-config must be JSON, such as {"temperature": 0.6}')
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -156,6 +156,8 @@ class Generation:
         output = Output(
             "".join(text for _, text in parts), tokens, logprobs=logprobs, proposers=parts
         )
+        if not before:
+            output = replace(output, cached_tokens=max(0, len(request.prompt) - self.prefilled))
         if reason or not self.remaining:
             self.finish(replace(output, finish_reason=reason or "length"))
         else:
@@ -163,8 +165,10 @@ class Generation:
         return len(tokens)
 
     def finish(self, last: Output) -> None:
-        self.end(last.finish_reason or "")
         held = self._text.flush()
+        if self._text.stopped:
+            last = replace(last, finish_reason="stop", stop_string=self._text.stopped)
+        self.end(last.finish_reason or "")
         parts = [*last.proposers[:-1], *((name, text + held) for name, text in last.proposers[-1:])]
         self._send(replace(last, text=last.text + held, metrics=self._tally, proposers=parts))
 

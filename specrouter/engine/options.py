@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,8 @@ class Options:
     max_queue: int = 256  # Requests that may wait beyond those. Each choice of `n` counts.
     step_timeout: float = 300  # Seconds after which a round counts as hung.
     chat_template: str | None = None  # Jinja, in place of the model's own.
+    generation_config: str = "auto"  # "none" leaves out the checkpoint's sampling defaults.
+    override_generation_config: Mapping[str, float] | None = None  # Defaults above those.
     prefix_cache: bool = True
     archive: bool = True  # Whether the latest answers are kept, to draft from.
     length_policy: str = "confidence"

@@ -1,9 +1,9 @@
 """What goes into the engine, and what comes out."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict
 
 from specrouter.names import PREDICTION, Chain
 from specrouter.sampling.grammar import Grammar
@@ -29,6 +29,11 @@ class Speculation:
         return {"chain": list(self.chain), "lengths": self.lengths and list(self.lengths)}
 
 
+class AnswerFinder(Protocol):
+    def split(self, fresh: str, last: bool) -> tuple[str, str | None]:
+        """Given more text: what precedes the answer, and the answer so far once it has begun."""
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """One choice to generate. `checks.build_request` makes valid ones."""
@@ -40,8 +45,11 @@ class Request:
     speculation: Speculation | None = None  # None leaves it to the operator's pin.
     prediction: list[int] = field(default_factory=list)
     stop: tuple[str, ...] = ()
+    stand_ins: Mapping[int, str] = field(default_factory=dict)  # See `text.with_stand_ins`.
+    answer_finder: Callable[[], AnswerFinder] | None = None  # With none, all of it is the answer.
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    shown_tokens: frozenset[int] = frozenset()  # Special ones that are never skipped.
     grammar: Grammar | None = None
     logprobs: int | None = None  # With the logprob of each token, this many alternatives.
     prompt_logprobs: int | None = None  # The same for the prompt's tokens.
@@ -51,6 +59,7 @@ class Request:
     ticket: float = 0.0  # In [0, 1). The request speculates if this is below the rollout's share.
     name: str = ""  # For logs.
     background: bool = False  # It runs only while nothing else does, and is not counted as traffic.
+    warnings: tuple[str, ...] = ()  # For its client: what was asked for and is not enforced.
 
 
 class ChainSteps(TypedDict):
@@ -122,6 +131,8 @@ class Output:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     # For each token: the level that proposed it, and the part of `text` that it released.
     proposers: list[tuple[str, str]] = field(default_factory=list)
+    cached_tokens: int = 0  # In the first piece: those of the prompt that were not computed again.
+    stop_string: str | None = None  # In the last: the one that ended the answer.
 
     @staticmethod
     def join(outputs: Iterable["Output"]) -> "Output":
@@ -139,4 +150,6 @@ class Output:
             logprobs,
             first.prompt_logprobs,
             proposers,
+            first.cached_tokens,
+            last.stop_string,
         )

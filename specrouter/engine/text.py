@@ -1,10 +1,28 @@
 """An answer's tokens as a stream of text, with its stop strings."""
 
+from collections.abc import Collection, Sequence
+
 from specrouter.engine.request import Request
 from specrouter.models.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"  # What a decoder gives for part of a UTF-8 character.
 _CONTEXT_TOKENS = 4  # A UTF-8 character has at most four bytes, so at most four tokens.
+_SURROGATES = 0xD800
+
+
+def with_stand_ins(
+    tokenizer: Tokenizer, stops: Sequence[str], skipped: Collection[int]
+) -> tuple[tuple[str, ...], dict[int, str]]:
+    """Lets a stop string hold a special token that the text leaves out.
+
+    Such a token is given a character that no decoder gives, and the string a second spelling.
+    """
+    tokens = sorted(skipped, key=lambda token: (-len(tokenizer.added[token]), token))
+    stand_ins = {token: chr(_SURROGATES + index) for index, token in enumerate(tokens)}
+    others = list(stops)
+    for token, character in stand_ins.items():
+        others = [stop.replace(tokenizer.added[token], character) for stop in others]
+    return tuple(dict.fromkeys([*stops, *others])), stand_ins
 
 
 class TextStream:
@@ -14,35 +32,53 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
-        self.stopped = False
+        self.stopped = ""  # The stop string, once one has come.
         self._tokenizer = tokenizer
         self._request = request
+        self._finder = request.answer_finder() if request.stop and request.answer_finder else None
+        self._spelt = {ord(c): tokenizer.added[token] for token, c in request.stand_ins.items()}
+        self._hidden = dict.fromkeys(self._spelt)
         self._held = ""
-        # A token's text can depend on the one before, so each is decoded after some context.
-        self._context = request.prompt[-_CONTEXT_TOKENS:]
-        if self._decode(self._context).endswith(_INCOMPLETE):
-            self._context = []
+        # A token's text can depend on the one before, so each is decoded after whole characters.
+        last = [token for token in request.prompt[-_CONTEXT_TOKENS:] if not self._is_skipped(token)]
+        contexts = (last[start:] for start in range(len(last)))
+        self._context = next((c for c in contexts if not self._decode(c).endswith(_INCOMPLETE)), [])
         self._pending: list[int] = []  # Tokens since the last one that ended a character,
         self._taken = 0  # and how many of their characters have been taken.
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """The text that this token releases."""
-        fresh = self._take(token)
-        if may_stop and self._stop_in(fresh):
-            return self._cut(fresh)
-        text = self._held + fresh
-        keep = next((i for i in range(len(text)) if self._may_begin_stop(text[i:])), len(text))
-        self._held = text[keep:]
-        return text[:keep]
+        return self._release(self._take(token), may_stop, last=False)
 
     def flush(self) -> str:
         """Whatever is still held back when the answer ends."""
-        return "" if self.stopped else self._held + self._pending_text()[self._taken :]
+        if self.stopped:
+            return ""
+        return self._release(self._pending_text()[self._taken :], bool(self._finder), last=True)
+
+    def _release(self, fresh: str, may_stop: bool, last: bool) -> str:
+        before = ""
+        if self._finder:
+            before, answer = self._finder.split(fresh, last)
+            fresh, self._finder = answer or "", self._finder if answer is None else None
+        text, keep = self._held + fresh, None
+        if may_stop and (found := self._stop_in(fresh)):
+            end, keep = min(found)
+            self.stopped = text[keep:end].translate(self._spelt)
+        elif not last:
+            keep = next((i for i in range(len(text)) if self._may_begin_stop(text[i:])), len(text))
+            self._held = text[keep:]
+        stop = self.stopped if self._request.include_stop_str_in_output else ""
+        return (before + text[:keep]).translate(self._hidden) + stop
+
+    def _is_skipped(self, token: int) -> bool:
+        special = token in self._tokenizer.special and token not in self._request.shown_tokens
+        return special and self._request.skip_special_tokens
 
     def _take(self, token: int) -> str:
         """The characters that the token completes."""
-        if self._request.skip_special_tokens and token in self._tokenizer.special:
-            return ""
+        if self._is_skipped(token):
+            return self._request.stand_ins.get(token, "")
         self._pending.append(token)
         text, taken = self._pending_text(), self._taken
         if not text.endswith(_INCOMPLETE):
@@ -61,7 +97,7 @@ class TextStream:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._request.skip_special_tokens)
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
     def _may_begin_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._request.stop)
@@ -71,8 +107,3 @@ class TextStream:
         text, held = self._held + fresh, len(self._held)
         found = ((text.find(s, max(0, held - len(s) + 1)), len(s)) for s in self._request.stop)
         return [(start + size, start) for start, size in found if start >= 0]
-
-    def _cut(self, fresh: str) -> str:
-        self.stopped = True
-        end, start = min(self._stop_in(fresh))
-        return (self._held + fresh)[: end if self._request.include_stop_str_in_output else start]

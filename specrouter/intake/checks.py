@@ -2,19 +2,20 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, cast
 
-from specrouter.chat import reasoning
+from specrouter.chat.conversation import Conversation
+from specrouter.chat.turn import Turn
 from specrouter.engine.policy import parse_speculation
 from specrouter.engine.request import Request
+from specrouter.engine.text import with_stand_ins
 from specrouter.errors import RequestError
 from specrouter.intake.compiler import compile_grammar
-from specrouter.intake.grammars import grammar_of, lark_for
+from specrouter.intake.grammars import Kind, Shape, grammar_of
+from specrouter.intake.sampling import build_sampling, check_number, check_tokens
 from specrouter.models.pool import Pool
 from specrouter.sampling.noise import key_of, uniform
-from specrouter.sampling.settings import Sampling
 
 # Text to continue, token ids to continue, or chat messages to answer.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -22,24 +23,39 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_STOP_TOKENS = 1024
 MAX_LOGPROBS = 20
-MAX_BIASES = 16384
 
-RANGES: dict[str, tuple[type, float, float]] = {
-    "temperature": (Real, 0, 100),
-    "top_k": (Integral, -1, 2**63),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "presence_penalty": (Real, -2, 2),
-    "frequency_penalty": (Real, -2, 2),
-    "repetition_penalty": (Real, 0.01, 100),
-    "min_tokens": (Integral, 0, 2**31),
-    "seed": (Integral, -(2**63), 2**64),
+NO_LIMIT = -1  # As `max_tokens`.
+GUIDED: dict[str, Kind] = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
 }
-SAMPLING_FIELDS = frozenset(field.name for field in fields(Sampling))
 
 
-def build_request(pool: Pool, prompt: Prompt, **settings: Any) -> Request:
-    request = check_request(pool, prompt, **settings)
+def build_request(
+    pool: Pool,
+    prompt: Prompt,
+    *,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    reasoning_effort: str | None = None,
+    continue_final_message: bool = False,
+    **settings: Any,
+) -> Request:
+    """From the library's arguments, ready to run."""
+    asked: Prompt | Turn = prompt
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        asked = Conversation(
+            messages=prompt,
+            variables=chat_template_kwargs,
+            tools=[dict(tool) for tool in tools or ()],
+            effort=reasoning_effort,
+            continues=continue_final_message,
+        ).turn(pool.tokenizer, pool.context)
+    given = ((name, kind, settings.pop(name, None)) for name, kind in GUIDED.items())
+    shapes = [Shape(*each) for each in given if each[-1] is not None]
+    request = check_request(pool, asked, shapes=shapes, **settings)
     if request.grammar:
         compile_grammar(request.grammar, pool.tokenizer)
     return request
@@ -47,137 +63,104 @@ def build_request(pool: Pool, prompt: Prompt, **settings: Any) -> Request:
 
 def check_request(
     pool: Pool,
-    prompt: Prompt,
+    prompt: Prompt | Turn,
     *,
     max_tokens: int | None = None,
+    ceiling: int | None = None,
     speculation: object = None,
     prediction: str | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    tools: Sequence[Mapping[str, Any]] | None = None,
     add_special_tokens: bool = True,
-    guided_json: Mapping[str, Any] | str | None = None,
-    guided_regex: str | None = None,
-    guided_choice: Sequence[str] | None = None,
-    grammar: tuple[str, str] | None = None,
+    shapes: Sequence[Shape] = (),
     logprobs: int | None = None,
     prompt_logprobs: int | None = None,
     stop: str | Sequence[str] | None = None,
     stop_token_ids: Sequence[int] = (),
+    ends: Sequence[str] = (),
     ignore_eos: bool = False,
     include_stop_str_in_output: bool = False,
     skip_special_tokens: bool = True,
     scope: str = "",
+    name: str = "",
     user: str | None = None,
+    defaults: Mapping[str, float] | None = None,
     **sampling: Any,
 ) -> Request:
     """The request, with any grammar still to compile.
 
-    With no `max_tokens`, the answer may fill the context.
-    `grammar` is the field to blame for it, and Lark that defines the rule `answer`.
+    The context must have room for `max_tokens`. With none, the answer may fill the context, up to
+    any `ceiling`. `ends` are markers that end this answer as the model's own do, if it has them.
     """
-    vocabulary = pool.source.architecture.vocabulary
+    tokenizer, vocabulary = pool.tokenizer, pool.source.architecture.vocabulary
     if isinstance(prompt, str):
-        prompt = pool.tokenizer.encode(prompt, pool.context, add_special_tokens)
-    prompt = _encode(pool, prompt, chat_template_kwargs, tools)
+        prompt = tokenizer.encode(prompt, pool.context, add_special_tokens)
+    chat = prompt if isinstance(prompt, Turn) else None
+    tokens = chat.prompt if chat else list(cast(Sequence[int], prompt))
+    max_tokens = _room(pool, len(tokens), max_tokens, ceiling)
+    if len(stop_token_ids) > MAX_STOP_TOKENS:
+        raise RequestError(f"stop_token_ids takes at most {MAX_STOP_TOKENS}", "stop_token_ids")
+    for param, ids in (("prompt", tokens), ("stop_token_ids", stop_token_ids)):
+        check_tokens(param, ids, vocabulary)
+    tokens = [int(token) for token in tokens]
+    for param, count in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
+        if count is not None:
+            check_number(param, count, Integral, 0, MAX_LOGPROBS)
+
+    stops, shown = _stops(stop), chat.shown_tokens if chat else frozenset()
+    skipped = tokenizer.specials_in("\0".join(stops)) - shown if skip_special_tokens else ()
+    stops, stand_ins = with_stand_ins(tokenizer, stops, skipped)
+    grammar, warnings = grammar_of(pool, chat or Turn.after(tokenizer, tokens), shapes)
+    own = chat.format.ends if chat else ends
+    ending = pool.source.end_tokens | {i for i in map(tokenizer.id_of, own) if i is not None}
+    # Nothing can follow the end of a grammar, so that end is never ignored.
+    end_tokens = frozenset(stop_token_ids) | (frozenset() if ignore_eos and not grammar else ending)
+    if len(end_tokens) >= vocabulary:
+        raise RequestError("stop_token_ids leaves no token to generate", "stop_token_ids")
+    return Request(
+        prompt=tokens,
+        max_tokens=max_tokens,
+        sampling=build_sampling(sampling, defaults or {}, vocabulary),
+        end_tokens=end_tokens,
+        speculation=None if speculation is None else parse_speculation(speculation, pool),
+        prediction=tokenizer.encode(prediction or "", pool.context, False, "prediction"),
+        stop=stops,
+        stand_ins=stand_ins,
+        answer_finder=chat.answer_finder if chat else None,
+        include_stop_str_in_output=include_stop_str_in_output,
+        skip_special_tokens=skip_special_tokens,
+        shown_tokens=shown,
+        grammar=grammar,
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        scope=scope,
+        name=name,
+        ticket=uniform(key_of("user", ascii(user))) if user else secrets.randbits(53) / 2**53,
+        warnings=(*(chat.warnings if chat else ()), *warnings),
+    )
+
+
+def _room(pool: Pool, prompt: int, max_tokens: int | None, ceiling: int | None) -> int:
+    """The most tokens that the answer may have."""
     if not prompt:
         raise RequestError("the prompt is empty", "prompt")
     if max_tokens is not None:
-        _check_number("max_tokens", max_tokens, Integral, 0, 2**63)
-    if len(prompt) + (1 if max_tokens is None else max_tokens) > pool.context:
-        size = f"over {pool.context}" if len(prompt) > pool.context else len(prompt)
+        check_number("max_tokens", max_tokens, Integral, NO_LIMIT, 2**63)
+    needed = 1 if max_tokens is None or max_tokens == NO_LIMIT else max_tokens
+    if needed > (left := pool.context - prompt):
+        size = f"over {pool.context}" if left < 0 else prompt
         raise RequestError(
-            f"the prompt has {size} tokens and the answer needs "
-            f"{1 if max_tokens is None else max_tokens}, but the context holds {pool.context}; "
-            "shorten the prompt or lower max_tokens",
+            f"the prompt has {size} tokens and the answer needs {needed}, but the context holds "
+            f"{pool.context}; shorten the prompt{' or lower max_tokens' * (needed > 1)}",
             "prompt",
             "context_length_exceeded",
         )
-    if len(stop_token_ids) > MAX_STOP_TOKENS:
-        raise RequestError(f"stop_token_ids takes at most {MAX_STOP_TOKENS}", "stop_token_ids")
-    for param, tokens in (("prompt", prompt), ("stop_token_ids", stop_token_ids)):
-        check_tokens(param, tokens, vocabulary)
+    return min(most for most in (left, max_tokens, ceiling) if most is not None and most >= 0)
+
+
+def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
     stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
     if len(stops) > MAX_STOPS or any(
         not isinstance(s, str) or len(s) > MAX_STOP_LENGTH for s in stops
     ):
         limit = f"at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters"
         raise RequestError(f"stop takes {limit}", "stop")
-    for param, count in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
-        if count is not None:
-            _check_number(param, count, Integral, 0, MAX_LOGPROBS)
-    guided = {
-        "guided_json": guided_json,
-        "guided_regex": guided_regex,
-        "guided_choice": guided_choice,
-    }
-    grammars = [(p, f"answer: {lark_for(p, v)}") for p, v in guided.items() if v is not None]
-    grammars += filter(None, [grammar])
-    if len(grammars) > 1:
-        raise RequestError(f"give only one of {' and '.join(dict(grammars))}", grammars[0][0])
-    # Nothing can follow the end of a grammar, so that end is never ignored.
-    endless = ignore_eos and not grammars
-    end_tokens = frozenset(stop_token_ids) | (frozenset() if endless else pool.source.end_tokens)
-    if len(end_tokens) >= vocabulary:
-        raise RequestError("stop_token_ids leaves no token to generate", "stop_token_ids")
-    return Request(
-        prompt=[int(token) for token in prompt],
-        max_tokens=pool.context - len(prompt) if max_tokens is None else max_tokens,
-        sampling=_build_sampling(sampling, vocabulary),
-        end_tokens=end_tokens,
-        speculation=None if speculation is None else parse_speculation(speculation, pool),
-        prediction=pool.tokenizer.encode(prediction or "", pool.context, False, "prediction"),
-        stop=tuple(filter(None, stops)),
-        include_stop_str_in_output=include_stop_str_in_output,
-        skip_special_tokens=skip_special_tokens,
-        grammar=next(
-            (
-                grammar_of(pool, lark, p, reasoning.is_open(pool.tokenizer, prompt))
-                for p, lark in grammars
-            ),
-            None,
-        ),
-        logprobs=logprobs,
-        prompt_logprobs=prompt_logprobs,
-        scope=scope,
-        ticket=uniform(key_of("user", ascii(user))) if user else secrets.randbits(53) / 2**53,
-    )
-
-
-def _encode(
-    pool: Pool,
-    prompt: Prompt,
-    variables: Mapping[str, Any] | None,
-    tools: Sequence[Mapping[str, Any]] | None,
-) -> list[int]:
-    if len(prompt) and isinstance(prompt[0], Mapping):
-        messages = cast(Sequence[Mapping[str, Any]], prompt)
-        return pool.tokenizer.encode_chat(messages, variables, tools, pool.context)
-    return list(cast(Sequence[int], prompt))
-
-
-def _build_sampling(settings: dict[str, Any], vocabulary: int) -> Sampling:
-    for name in settings.keys() - SAMPLING_FIELDS:
-        raise RequestError(f"there is no setting named {name}", name)
-    given = {name: value for name, value in settings.items() if value is not None}
-    for name in given.keys() & RANGES.keys():
-        _check_number(name, given[name], *RANGES[name])
-        given[name] = (float if RANGES[name][0] is Real else int)(given[name])
-    sampling = Sampling(**given)
-    if len(sampling.logit_bias) > MAX_BIASES:
-        raise RequestError(f"logit_bias takes at most {MAX_BIASES} tokens", "logit_bias")
-    check_tokens("logit_bias", list(sampling.logit_bias), vocabulary)
-    for bias in sampling.logit_bias.values():
-        _check_number("logit_bias", bias, Real, -100, 100)
-    return replace(sampling, seed=secrets.randbits(63)) if sampling.seed is None else sampling
-
-
-def _check_number(param: str, value: Any, kind: type, least: float, most: float) -> None:
-    number: Any = value
-    if isinstance(value, bool) or not isinstance(value, kind) or not least <= number <= most:
-        noun = "a whole number" if kind is Integral else "a number"
-        raise RequestError(f"{param} must be {noun} from {least} to {most}", param)
-
-
-def check_tokens(param: str, tokens: Sequence[Any], vocabulary: int) -> None:
-    if not all(isinstance(t, int | Integral) and 0 <= int(t) < vocabulary for t in tokens):
-        raise RequestError(f"{param} must hold token ids from 0 to {vocabulary - 1}", param)
+    return tuple(filter(None, stops))

@@ -13,14 +13,16 @@ SEAM = "zq7Jx0Vk9w"  # Letters and digits, which no filter of a template escapes
 def prepare(backend: Any, template: str) -> dict[int, str]:
     """Readies a Rust tokenizer for seams, and returns its markers by id.
 
-    Some families do not call their turns' markers special, so the template's own count too.
+    Some families do not call all their markers special, so the template's own count too, and so
+    does any that is written like <|fim_prefix|>.
     """
     from tokenizers import AddedToken, normalizers
 
     markers = {
         index: token
         for index, token in backend.get_added_tokens_decoder().items()
-        if token.content[1:].strip() and (token.special or token.content in template)
+        if token.content[1:].strip()
+        and (token.special or token.content in template or token.content[:2] in ("<|", "<｜"))
     }
     for token in (token for token in markers.values() if token.normalized):
         backend.add_tokens([AddedToken(**token.__getstate__() | {"normalized": False})])
@@ -45,6 +47,13 @@ def split_beginnings(markers: Collection[str]) -> Callable[[str], str]:
     """Puts a seam wherever one of these markers might begin."""
     table = {ord(marker[0]): marker[0] + SEAM for marker in markers}
     return lambda text: text.translate(table)
+
+
+def whole_characters(text: str) -> str:
+    """A client that counts in UTF-16 may cut a text inside an emoji. Each half becomes U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def each_text(value: Any, change: Callable[[str], str]) -> Any:

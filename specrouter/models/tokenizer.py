@@ -1,15 +1,19 @@
 """Text and chat messages into tokens, and tokens into text."""
 
 import inspect
-import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from specrouter.errors import RequestError, SetupError, first_line
 from specrouter.models import markers
 
 _CUT_TOKENS = 64  # Cutting a text adds fewer tokens than this at the cut.
+_CAUSE_CHARACTERS = 200  # After more than this, transformers' errors quote the conversation.
+
+# What follows a chat's last message: a new turn, nothing, or more of that message's field.
+Ending = Literal["turn", "nothing", "content", "reasoning_content"]
 
 
 class Tokenizer:
@@ -30,9 +34,13 @@ class Tokenizer:
         self._backend.no_padding()
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "messages"}
-        self.special = frozenset(i for i, t in tokenizer.added_tokens_decoder.items() if t.special)
+        added = tokenizer.added_tokens_decoder
+        self.added: dict[int, str] = {token: each.content for token, each in added.items()}
+        self.special = frozenset(token for token, each in added.items() if each.special)
         if chat_template is not None:
             tokenizer.chat_template = chat_template
+        # How the checkpoint says that its answers are to be read, if it does.
+        self.response_template: Any = getattr(tokenizer, "response_template", None)
         self._markers = markers.prepare(self._backend, self.chat_template)
         if chat_template is not None:
             try:
@@ -65,9 +73,10 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         most: int = 2**40,
+        ending: Ending = "turn",
     ) -> list[int]:
         """As `encode`. Only the markers that the template itself writes become control tokens."""
-        text = self.render_chat(messages, variables, tools)
+        text = self.render_chat(messages, variables, tools, ending)
         tokens = self.encode(text, most, False, "messages")
         if len(tokens) > most:
             return tokens
@@ -83,8 +92,10 @@ class Tokenizer:
                     for m in messages
                 ],
                 *(markers.each_text(part, theirs) for part in (variables, tools)),
+                ending,
             ]
-            return text if parts == [messages, variables, tools] else self.render_chat(*parts)
+            given: list[Any] = [messages, variables, tools, ending]
+            return text if parts == given else self.render_chat(*parts)
 
         # A template that cuts or joins texts can make a marker out of pieces. Guarding against
         # that also hides from it the tags that it looks for, so it is done only where needed.
@@ -99,6 +110,7 @@ class Tokenizer:
         messages: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        ending: Ending = "turn",
     ) -> str:
         if not self.can_chat:
             raise RequestError(
@@ -113,11 +125,12 @@ class Tokenizer:
                 list(messages),
                 tools or None,
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt=ending == "turn",
+                continue_final_message=ending not in ("turn", "nothing") and ending,
                 **(variables or {}),
             )
         except Exception as error:
-            cause = first_line(error)
+            cause = first_line(error)[:_CAUSE_CHARACTERS]
             raise RequestError(
                 f"the chat template refused the messages: {cause}", "messages"
             ) from error
@@ -137,11 +150,38 @@ class Tokenizer:
         """The tokens of a piece from the middle of a text. It may cut a character."""
         return list(self.for_grammars.tokenize_bytes(text))
 
-    def in_lark(self, text: str) -> str:
-        """A marker such as <tool_call> in a grammar, where some are reachable only by their id."""
-        token = self._backend.token_to_id(text)
-        by_id = token is not None and self.for_grammars.is_special_token(token)
-        return f"<[{token}]>" if by_id else json.dumps(text)
+    def as_text(self, text: str, most: int, param: str) -> str:
+        """The text so guarded that `encode` makes no control token of any part of it."""
+        found = self._markers.keys() & self.encode(text, most, False, param)
+        return markers.split_markers([self._markers[token] for token in found])(text)
+
+    def id_of(self, marker: str) -> int | None:
+        """If it is one token, and one that the model has."""
+        token: int | None = self._backend.token_to_id(marker)
+        return token if token is not None and token < self._vocabulary else None
+
+    def specials_in(self, text: str) -> frozenset[int]:
+        """The special tokens that it spells."""
+        return frozenset(token for token in self.special if self.added[token] in text)
+
+    def split_at_markers(self, text: str) -> list[str | int]:
+        """For a grammar: the text, with an id for each token that is reachable only by its id."""
+        ids, pattern = self._beyond_text
+        return [ids.get(piece, piece) for piece in pattern.split(text) if piece]
+
+    @cached_property
+    def added_words(self) -> dict[int, str]:
+        """Tokens that are part of an answer's text, though a grammar's text cannot reach them."""
+        hidden = self.special | self._end_tokens
+        ids = self._beyond_text[0].items()
+        return {i: word for word, i in ids if i not in hidden and i < self._vocabulary}
+
+    @cached_property
+    def _beyond_text(self) -> tuple[dict[str, int], re.Pattern[str]]:
+        is_special = self.for_grammars.is_special_token
+        ids = {word: token for token, word in self.added.items() if is_special(token)}
+        longest_first = map(re.escape, sorted(ids, key=len, reverse=True))
+        return ids, re.compile(f"({'|'.join(longest_first) or '(?!)'})")
 
     def describe(self) -> dict[str, Any]:
         names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")

@@ -2,7 +2,9 @@
 
 import hashlib
 import ipaddress
+import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -22,16 +24,27 @@ class Access:
     api_keys: tuple[str, ...] = ()
     admin_key: str | None = None
     origins: tuple[str, ...] = ()  # Web pages that may call the server.
+    hosts: tuple[str, ...] = ()  # Names besides localhost that a loopback bind answers to.
+    root_path: str = ""  # Under which a proxy offers the server.
 
     def __post_init__(self) -> None:
         if any(key is not None and not key.strip() for key in (*self.api_keys, self.admin_key)):
             raise SetupError("a key is empty; give it a value, or leave the option out")
+        if not re.fullmatch(r"(/[\w.~-]+)*", self.root_path, re.ASCII):
+            raise SetupError(f"--root-path is {self.root_path!r}; write it like /llm")
+        for host in self.hosts:
+            if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?", host):
+                raise SetupError(f"--allow-host is {host!r}; write it like llm.example.com")
 
-    def refusal(self, path: str, host: str, key: str) -> Response | None:
+    def refusal(self, path: str, host: str, sent: Sequence[str]) -> Response | None:
         local = _is_loopback(self.address)
         # A web page can point its own name at this machine, but cannot forge the Host header.
-        if local and not _is_loopback(host if host.endswith("]") else host.rsplit(":", 1)[0]):
-            return error_response(403, "this server answers only to localhost; see --host")
+        if local and not _is_loopback(name := _name_in(host)):
+            if name not in map(_name_in, self.hosts):
+                return error_response(
+                    403, "this server does not answer to that Host; see --allow-host"
+                )
+            local = False  # It has come through a proxy.
         if path in OPEN_PATHS:
             return None
         keys = (*self.api_keys, self.admin_key) if self.api_keys else ()
@@ -39,9 +52,8 @@ class Access:
             if not self.admin_key and (self.api_keys or not local):
                 return error_response(403, "/admin is closed; start the server with --admin-key")
             keys = (self.admin_key,) if self.admin_key else ()
-        sent = key.encode("latin-1")
-        if keys and not any(secrets.compare_digest(sent, k.encode()) for k in keys if k):
-            message = "send a valid key as `Authorization: Bearer KEY`"
+        if keys and not _valid(sent, keys):
+            message = "send a valid key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             return error_response(
                 401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"}
             )
@@ -60,15 +72,28 @@ class Gate:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        key = key.strip() if scheme.lower() == "bearer" else ""
+        sent = [key.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        key = _valid(sent, (*self._access.api_keys, self._access.admin_key))
         cache_scope = hashlib.sha256(key.encode()).hexdigest() if self._access.api_keys else ""
         scope.setdefault("state", {})["cache_scope"] = cache_scope
-        refusal = self._access.refusal(scope["path"], headers.get("host", ""), key)
+        refusal = self._access.refusal(scope["path"], headers.get("host", ""), sent)
         return await (refusal or self._app)(scope, receive, send)
+
+
+def _valid(sent: Sequence[str], keys: Sequence[str | None]) -> str:
+    """The first key sent that is one of these, if any is. A client may fill in both headers."""
+    pairs = ((own, key) for own in sent for key in keys if key)
+    return next(
+        (k for own, k in pairs if secrets.compare_digest(own.encode("latin-1"), k.encode())), ""
+    )
+
+
+def _name_in(host: str) -> str:
+    return (host if host.endswith("]") else host.rsplit(":", 1)[0]).lower()
 
 
 def _is_loopback(host: str) -> bool:
     try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return False

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from specrouter.server.apis.openai.schemas import Body, SpeculationField
+from specrouter.server.apis.bodies import Body, SpeculationField
 
 
 class PinBody(Body):

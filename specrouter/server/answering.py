@@ -16,6 +16,7 @@ from specrouter.engine.request import Output, Request
 from specrouter.errors import SpecRouterError
 from specrouter.intake.compiler import compile_grammar, is_light
 from specrouter.library import SpecRouter
+from specrouter.server.dialects import Dialect, dialect_of
 from specrouter.server.errors import Overtime, describe
 
 KEEP_ALIVE_S = 5  # Well under the 30 or 60 s after which proxies give up on a silent stream.
@@ -81,7 +82,7 @@ class Answer(Response):
                 # A reader that has stalled for good cannot be told, and is dropped.
                 with suppress(TimeoutError, _Left):
                     async with asyncio.timeout_at(timer.when() + _GRACE_S):
-                        await self._send_stream(reply, send)
+                        await self._send_stream(reply, dialect_of(scope["path"]), send)
             else:
                 await (await self._whole(reply))(scope, receive, send)
         except _Left:
@@ -139,10 +140,10 @@ class Answer(Response):
         body = await asyncio.to_thread(lambda: _spelt(reply.whole()).encode())
         return Response(body, media_type="application/json")
 
-    async def _send_stream(self, reply: Reply, send: Send) -> None:
+    async def _send_stream(self, reply: Reply, dialect: Dialect, send: Send) -> None:
         def events(index: int, output: Output) -> str:
             spell = _spelt if output.prompt_logprobs else json.dumps
-            return "".join(f"data: {spell(chunk)}\n\n" for chunk in reply.chunks(index, output))
+            return "".join(dialect.event(chunk, spell) for chunk in reply.chunks(index, output))
 
         async def emit(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
@@ -159,8 +160,9 @@ class Answer(Response):
                 work = partial(events, index, output)
                 await emit(await asyncio.to_thread(work) if output.prompt_logprobs else work())
         except SpecRouterError as error:
-            await emit(f"data: {json.dumps(describe(error)[1])}\n\n")
-        await emit("data: [DONE]\n\n", more=False)
+            await emit(dialect.failure(*describe(error)), more=False)
+        else:
+            await emit(dialect.end, more=False)
 
 
 def _spelt(content: Any) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import Counter
 
 from specrouter.engine.options import REQUEST_TIMEOUT_S
@@ -17,9 +18,11 @@ from specrouter.server import errors, openapi
 from specrouter.server.access import Access, Gate
 from specrouter.server.admin_routes import admin_routes
 from specrouter.server.apis.openai.routes import openai_routes, tokenizer_routes
-from specrouter.server.dashboard import dashboard_routes
+from specrouter.server.apis.service import Service
+from specrouter.server.dashboard import FILES, dashboard_routes
 from specrouter.server.engines import Engines, OneEngine
 from specrouter.server.limits import BodyLimits
+from specrouter.server.paths import UnderRoot, not_found
 
 
 def create_app(
@@ -39,14 +42,25 @@ def create_app(
 
 def client_routes(router: SpecRouter, names: Sequence[str], request_timeout: float) -> APIRouter:
     _ = router.pool.tokenizer.for_grammars  # Built on first use, it would stop every stream.
-    routes = APIRouter()
-    routes.include_router(openai_routes(router, names, request_timeout))
-    routes.include_router(tokenizer_routes(router.pool))
+    routes, service = APIRouter(), Service(router, names, request_timeout)
+    for api in (openai_routes, tokenizer_routes):
+        routes.include_router(api(service))
     return routes
 
 
 def app_over(engines: Engines, clients: APIRouter, access: Access) -> FastAPI:
-    app = FastAPI(title="SpecRouter", version=version("specrouter"), redoc_url=None)
+    def paths() -> list[str]:
+        return [*app.openapi()["paths"], "/docs", "/openapi.json", *FILES]
+
+    app = FastAPI(
+        title="SpecRouter",
+        version=version("specrouter"),
+        servers=[{"url": access.root_path}] if access.root_path else None,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.router.default = not_found(access.root_path, paths)
     responses = Counter(PREFIX + "http_responses", "By status.", ["status"], registry=None)
     for status in (200, 429, 500):  # So that the first of each shows as an increase.
         responses.labels(status)
@@ -57,7 +71,13 @@ def app_over(engines: Engines, clients: APIRouter, access: Access) -> FastAPI:
             CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
         )
     app.add_middleware(errors.Named, count=lambda status: responses.labels(status).inc())
+    if access.root_path:
+        app.add_middleware(UnderRoot, root=access.root_path, paths=paths)
     errors.install(app)
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title=app.title)
 
     @app.get("/health", responses={503: {"description": "The engine has stopped."}})
     async def health() -> Response:

@@ -1,4 +1,4 @@
-"""Every failure, as OpenAI's error object."""
+"""Every failure, as OpenAI's error object or its API's own."""
 
 import json
 import logging
@@ -9,12 +9,13 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specrouter.errors import BusyError, EngineError, RequestError, SpecRouterError
+from specrouter.server.dialects import ANTHROPIC, dialect_of
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("specrouter.requests")
@@ -29,6 +30,21 @@ class AsciiJSON(JSONResponse):
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content, allow_nan=False).encode()
+
+
+class _Failure(Response):
+    """Takes its form from the path that it answers."""
+
+    def __init__(
+        self, status: int, error: dict[str, Any], headers: Mapping[str, str] | None
+    ) -> None:
+        super().__init__(status_code=status)
+        self._error = error
+        self._extra_headers = headers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = dialect_of(scope["path"]).error(self.status_code, self._error)
+        await AsciiJSON(body, self.status_code, self._extra_headers)(scope, receive, send)
 
 
 def error_body(
@@ -54,8 +70,8 @@ def error_response(
     param: str | None = None,
     code: str | None = None,
     headers: Mapping[str, str] | None = None,
-) -> JSONResponse:
-    return AsciiJSON(error_body(status, message, param, code), status, headers)
+) -> Response:
+    return _Failure(status, error_body(status, message, param, code), headers)
 
 
 class Named:
@@ -74,7 +90,9 @@ class Named:
             nonlocal started
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["x-request-id"], started = name, message["status"]
-                if scope["path"].startswith("/v1/"):
+                if dialect_of(scope["path"]) is ANTHROPIC:
+                    MutableHeaders(scope=message)["request-id"] = name
+                if scope["path"].startswith(("/v1/", "/infill")):
                     self._count(started)
             elif 400 <= started < 499 and message.get("body"):
                 _log_refusal(name, scope, started, message["body"])
@@ -101,12 +119,12 @@ def _log_refusal(name: str, scope: Scope, status: int, body: bytes) -> None:
 
 def install(app: FastAPI) -> None:
     @app.exception_handler(SpecRouterError)
-    async def failed(_: Request, error: SpecRouterError) -> JSONResponse:
+    async def failed(_: Request, error: SpecRouterError) -> Response:
         status, body = describe(error)
-        return AsciiJSON(body, status, {"Retry-After": "1"} if status == 429 else None)
+        return _Failure(status, body, {"Retry-After": "1"} if status == 429 else None)
 
     @app.exception_handler(RequestValidationError)
-    async def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
+    async def malformed(_: Request, error: RequestValidationError) -> Response:
         problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
         if problem["type"] == "json_invalid" or len(problem["loc"]) < 2:
             return error_response(400, "the body must be a JSON object, sent as application/json")
@@ -115,7 +133,7 @@ def install(app: FastAPI) -> None:
         return error_response(400, f"{'.'.join(path)}: {problem['msg']}", str(problem["loc"][1]))
 
     @app.exception_handler(HTTPException)
-    async def refused(_: Request, error: HTTPException) -> JSONResponse:
+    async def refused(_: Request, error: HTTPException) -> Response:
         return error_response(error.status_code, error.detail, headers=error.headers)
 
 

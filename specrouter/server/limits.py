@@ -44,7 +44,11 @@ class BodyLimits:
 
 
 async def _read(scope: Scope, receive: Receive) -> bytes | Response:
-    announced, body = Headers(scope=scope).get("content-length", ""), bytearray()
+    headers = Headers(scope=scope)
+    if (encoding := headers.get("content-encoding", "").lower()) not in ("", "identity"):
+        refusal = f"Content-Encoding {encoding[:20]} is not supported; send the body uncompressed"
+        return error_response(415, refusal, headers={"Accept-Encoding": "identity"})
+    announced, body = headers.get("content-length", ""), bytearray()
     while max(len(body), float(announced) if announced.isdecimal() else 0) <= MAX_BODY_BYTES:
         message = await receive()
         if message["type"] == "http.disconnect":

@@ -7,10 +7,11 @@ from pydantic import BaseModel
 _ERRORS = {
     400: "Bad input.",
     401: "A key is missing or wrong.",
-    403: "The Host is not local, or /admin is closed.",
+    403: "The Host is not allowed, or /admin is closed.",
     404: "An unknown model.",
     408: "The body took too long to arrive.",
     413: "The body is too large.",
+    415: "The body is compressed.",
     429: "The queue is full.",
     500: "The request failed.",
     504: "The request passed its time limit.",
@@ -32,6 +33,7 @@ class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: dict[str, int]
     completion_tokens_details: dict[str, int] | None = None
 
 
@@ -54,12 +56,16 @@ class AnswerMetrics(BaseModel):
     speculative_decoding: SpeculativeDecoding
 
 
-class _Answer(BaseModel):
+class Reported(BaseModel):
+    model: str
+    metrics: AnswerMetrics
+    warnings: list[str] | None = None
+
+
+class _Answer(Reported):
     id: str
     created: int
-    model: str
     usage: Usage
-    metrics: AnswerMetrics
 
 
 class TextLogprobs(BaseModel):
@@ -111,7 +117,9 @@ class MadeCall(BaseModel):
 class AnswerMessage(BaseModel):
     role: Literal["assistant"]
     content: str | None
+    reasoning: str | None = None
     reasoning_content: str | None = None
+    function_call: CalledFunction | None = None
     tool_calls: list[MadeCall] | None = None
 
 
@@ -119,7 +127,7 @@ class ChatChoice(BaseModel):
     index: int
     message: AnswerMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
     token_ids: list[int] | None = None
     proposers: list[dict[str, str]] | None = None
 
@@ -153,8 +161,10 @@ class Detokenized(BaseModel):
     prompt: str
 
 
-def streamable(model: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
-    note = "With `stream`: `data:` events that each hold a chunk, and then `data: [DONE]`."
+def streamable(
+    model: type[BaseModel], events: str = "`data:` events that each hold a chunk, then `[DONE]`"
+) -> dict[int | str, dict[str, Any]]:
+    note = f"With `stream`: {events}."
     return {200: {"model": model, "description": note, "content": {"text/event-stream": {}}}}
 
 

@@ -2,29 +2,46 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specrouter.chat.events import Arguments, End, Reasoning, Text, ToolUse
+from specrouter.chat.events import Arguments, End, Text, ToolUse
+from specrouter.chat.formats.gemma import GEMMA
+from specrouter.chat.formats.glm import GLM
+from specrouter.chat.formats.gpt_oss import GPT_OSS
+from specrouter.chat.formats.granite import GRANITE3
+from specrouter.chat.formats.known import FORMATS
 from specrouter.chat.formats.llama3 import LLAMA3
-from specrouter.chat.formats.qwen import QWEN
+from specrouter.chat.formats.mistral import MISTRAL, MISTRAL_LISTED
+from specrouter.chat.formats.qwen import QWEN, QWEN_XML
 from specrouter.chat.formats.smollm2 import SMOLLM2
-from specrouter.chat.parser import Parser
+from specrouter.chat.parser import FormatParser
+from specrouter.chat.reader import Reader
+from specrouter.sampling.json_schema import Schema
+from tests.chat.published import sorted_out
 
 ARGUMENTS = r'{"a": "}\"\\", "b": [{}]}'
 CALL = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
 F, G = ("f", ARGUMENTS), ("g", "{}")
+TYPES = {"s": "string", "n": "integer", "b": "boolean", "l": "array", "o": ["string", "null"]}
+PARAMETERS = {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}
+TO_F = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
 
 
-def parse(form, pieces, names="fg", several=True, thinking=False):
-    parser = Parser(form, set(names), several, thinking)
+def parser_of(form, names="fg", several=True, stage="start"):
+    functions = dict.fromkeys(names, Schema(PARAMETERS, PARAMETERS))
+    return FormatParser(form, Reader(functions, several), stage)
+
+
+def parse(form, pieces, reason="stop", **settings):
+    parser = parser_of(form, **settings)
     events = [event for piece in pieces[:-1] for event in parser.feed(piece)]
-    *events, end = events + parser.feed(pieces[-1], "stop")
+    *events, end = events + parser.feed(pieces[-1], reason)
+    found = sorted_out(events)
+    assert end == End("calls" if found[2] and reason == "stop" else reason)
+    return found
 
-    def joined(kind, index=None):
-        own = (e for e in events if isinstance(e, kind) and getattr(e, "index", None) == index)
-        return "".join(event.text for event in own)
 
-    calls = [(e.name, joined(Arguments, e.index)) for e in events if isinstance(e, ToolUse)]
-    assert end == End("calls" if calls else "stop")
-    return joined(Reasoning), joined(Text), calls
+def xml(**values):
+    parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -49,6 +66,53 @@ def parse(form, pieces, names="fg", several=True, thinking=False):
         (LLAMA3, CALL.replace("arguments", "parameters") + '; {"name": "g"}', ("", "", [F, G])),
         (QWEN, '<tool_call>{"name": "f", "arguments": {"cut', ("", "", [("f", '{"cut')])),
         (QWEN, "<think>never ends</thi", ("never ends</thi", "", [])),
+        (QWEN, f" \n<think>a\n</think> \t\n<tool_call>{CALL}", ("a", "", [F])),
+        (LLAMA3, f"\n <|python_tag|> {CALL}", ("", "", [F])),
+        (GRANITE3, f"<|tool_call|>[{CALL}]", ("", "", [F])),
+        (QWEN, f"<think>\nAsk.\n<tool_call>\n{CALL}\n</tool_call>\n", ("Ask.", "", [F])),
+        (
+            QWEN,
+            f"<think>Maybe <tool_call>{CALL}</tool_call> or <tool_call>{{</think>No.",
+            (f"Maybe <tool_call>{CALL}</tool_call> or <tool_call>{{", "No.", []),
+        ),
+        (
+            QWEN_XML,
+            xml(s="12\n", n="12", b="True", l="[None]", o="None", x="y z"),
+            (
+                "",
+                "",
+                [
+                    (
+                        "f",
+                        r'{"s": "12\n", "n": 12, "b": true, "l": [null], "o": null, "x": "y z"}',
+                    )
+                ],
+            ),
+        ),
+        (
+            QWEN_XML,
+            xml(s='"a"', n="many", o="nullify"),
+            ("", "", [("f", r'{"s": "\"a\"", "n": "many", "o": "nullify"}')]),
+        ),
+        (
+            GLM,
+            "<tool_call>g</tool_call><tool_call>h</tool_call>",
+            ("", "<tool_call>h</tool_call>", [G]),
+        ),
+        (
+            GEMMA,
+            '<|tool_call>call:f{a:{b:[<|"|>}"<|"|>,None]},"c": "<"}<tool_call|>',
+            ("", "", [("f", r'{"a": {"b": ["}\"", null]}, "c": "<"}')]),
+        ),
+        (MISTRAL, f"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", ("", "", [F])),
+        (MISTRAL_LISTED, f'[TOOL_CALLS] [{CALL[:-1]}, "id": "a1b2c3d4e"}}]', ("", "", [F])),
+        (
+            GPT_OSS,
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>commentary"
+            f"<|message|>Wait.<|end|><|start|>assistant{TO_F}{ARGUMENTS}<|call|>",
+            ("hm", "Wait.", [F]),
+        ),
+        (GPT_OSS, "today, with no header", ("", "today, with no header", [])),
     ],
 )
 @given(data=st.data())
@@ -59,7 +123,7 @@ def test_calls_are_found_however_the_text_is_cut(form, text, expected, data):
     )
 
 
-@pytest.mark.parametrize("form", [QWEN, LLAMA3])
+@pytest.mark.parametrize("form", [QWEN, LLAMA3, QWEN_XML, GLM, GEMMA, MISTRAL])
 @given(
     st.lists(
         st.sampled_from(
@@ -68,6 +132,10 @@ def test_calls_are_found_however_the_text_is_cut(form, text, expected, data):
                 "</tool_call>",
                 "<",
                 "<thin",
+                "\n",
+                "<function=",
+                "<|tool_call>call:",
+                "[TOOL_CALLS]",
                 "{",
                 "}",
                 "[",
@@ -84,14 +152,48 @@ def test_text_that_holds_no_call_is_never_lost(form, pieces):
 
 
 def test_arguments_stream_and_only_a_possible_marker_waits():
-    parser = Parser(QWEN, {"f"}, True, False)
+    parser = parser_of(QWEN)
     assert parser.feed("Hi <to") == [Text("Hi ")]
     events = parser.feed('ol_call>{"name": "f", "arguments": {"a')
     assert events == [ToolUse(0, "f"), Arguments(0, '{"a')]
     assert parser.feed('"', "length") == [Arguments(0, '"'), End("length")]
-    assert Parser(QWEN, (), True, False).feed("Hi <to") == [Text("Hi <to")]
+    assert parser_of(QWEN, names="").feed("Hi <to") == [Text("Hi <to")]
 
 
 def test_one_call_at_most_and_reasoning_that_the_prompt_opened():
     assert parse(SMOLLM2, [f"<tool_call>[{CALL}, {CALL}]"], several=False) == ("", "", [F])
-    assert parse(QWEN, ["hm</think>Yes"], thinking=True) == ("hm", "Yes", [])
+    assert parse(QWEN, ["hm</think>Yes"], stage="thinking") == ("hm", "Yes", [])
+
+
+@pytest.mark.parametrize(
+    ("form", "begun"),
+    [
+        (QWEN_XML, "<tool_call>\n<function=f>\n<parameter=s>\nlong"),
+        (GLM, "<tool_call>f<arg_key>s</arg_key><arg_value>long"),
+        (GEMMA, '<|tool_call>call:f{s:<|"|>long'),
+        (MISTRAL, '[TOOL_CALLS]f[ARGS]{"s": "long'),
+        (GPT_OSS, TO_F + '{"s": "long'),
+    ],
+)
+def test_a_string_streams_in_every_notation(form, begun):
+    assert parser_of(form).feed(begun) == [ToolUse(0, "f"), Arguments(0, '{"s": "long')]
+
+
+def test_a_call_in_thinking_that_was_cut_short_is_only_thinking():
+    plan = f"<tool_call>{CALL}</tool_call>"
+    assert parse(QWEN, ["<think>" + plan], "length") == (plan, "", [])
+
+
+@given(st.sampled_from(FORMATS), st.data())
+def test_any_jumble_of_markup_reads_the_same_whole_or_letter_by_letter(form, data):
+    words = [
+        *form.markers(True),
+        form.think_opener,
+        *'fs{}[]",:\n ',
+        "call:f{",
+        CALL,
+        TO_F,
+        xml(s=1),
+    ]
+    text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=12)))
+    assert parse(form, [text]) == parse(form, [*text, ""])

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,3 +52,22 @@ def test_whole_characters_never_wait_behind_broken_ones(tokens):
         assert sent.startswith(words.decode(tokens[:count]).rstrip("\ufffd"))
         assert len(stream._pending) < 8
     assert sent + stream.flush() == words.decode(tokens)
+
+
+def test_a_stop_string_may_hold_a_special_token_that_the_text_leaves_out(pool):
+    assert "".join(pieces(pool, "a<s>b<s>user", stop="<s>user")) == "ab"
+    assert "".join(pieces(pool, "a<s>b", stop="<s>", include_stop_str_in_output=True)) == "a<s>"
+    assert "".join(pieces(pool, "a<s>", stop="<s>user")) == "a"
+
+
+@pytest.mark.parametrize("prompt", ["猫猫", "a猫", "😀😀", "a"])
+def test_a_space_after_a_prompt_of_byte_tokens_is_kept(prompt):
+    vocabulary = ["</s>", "▁a", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    ids = {text: i for i, text in enumerate(vocabulary)}
+    inner, steps = tiny.Tokenizer(tiny.models.BPE(ids, [], byte_fallback=True)), tiny.decoders
+    inner.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    words = Tokenizer(tiny.PreTrainedTokenizerFast(tokenizer_object=inner), len(ids), frozenset())
+    stream = TextStream(words, Request(words.encode(prompt), 9, Sampling()))
+    assert stream.push(1) + stream.push(1) == " a a"

@@ -255,7 +255,7 @@ def test_tool_choice_is_enforced_and_results_go_back_in(roomy):
     plain = [
         *MESSAGES,
         {"role": "assistant", "content": written},
-        {"role": "user", "content": smollm2._RESULT.format("rain")},
+        {"role": "user", "content": smollm2.report(["rain"])},
     ]
     assert reply.usage == ask(roomy, {"messages": plain, "max_tokens": 0}).usage
 

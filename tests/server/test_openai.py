@@ -23,7 +23,8 @@ def test_a_streamed_chat_equals_the_whole_answer_with_speculation_off(client):
     assert [token for d in deltas for token in d.token_ids] == choice.token_ids
     assert [d.delta.role for d in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
     assert [d.finish_reason for d in deltas] == [None] * (len(deltas) - 1) + ["length"]
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == 16
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (25, 40)
 
     assert whole.metrics["speculative_decoding"]["chains"] == [{"chain": ["big"], "steps": 39}]
@@ -67,7 +68,8 @@ def test_nulls_unknown_fields_text_parts_and_no_tokens_are_accepted(http):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}], "name": None}]
     extras = {"stop": None, "n": None, "logprobs": False, "colour": '\\"[{' * 99, "max_tokens": 0}
     reply = http.post("/v1/chat/completions", json={"messages": parts, **extras}).json()
-    assert reply["usage"] == {"prompt_tokens": 25, "completion_tokens": 0, "total_tokens": 25}
+    counts = {"prompt_tokens": 25, "completion_tokens": 0, "total_tokens": 25}
+    assert reply["usage"] == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
     assert reply["choices"][0]["finish_reason"] == "length"
 
 
@@ -102,7 +104,7 @@ def test_models_and_health(client, http, folder):
         {"prompt": [1, "a"]},
         {"prompt": "\ud800"},
         {"prompt": None},
-        {"max_tokens": -1},
+        {"max_tokens": -2},
         {"max_tokens": "many"},
         {"temperature": -1},
         {"temperature": float("nan")},

@@ -1,12 +1,20 @@
-"""Qwen 2.5 and 3: each call is JSON between its own tags."""
+"""Qwen: JSON up to Qwen 3, and XML in Qwen3-Coder and from Qwen 3.5 on.
 
-from specrouter.chat.formats.format import ChatFormat
+Granite 4 and SmolLM3 write the first, and Nemotron 3 the second.
+"""
 
-QWEN = ChatFormat(
-    suits=lambda template: "<tool_call>" in template and "<function=" not in template,
-    opener="<tool_call>",
-    closer="</tool_call>",
-    key="arguments",
-    one=r'opener "\n" call "\n" closer',
-    several=r'one ("\n" one)*',
+from specrouter.chat.formats.json_calls import JsonCalls
+from specrouter.chat.formats.tagged_calls import TaggedCalls
+
+QWEN = JsonCalls(signs=("<tool_call>",), padding="\n")
+
+QWEN_XML = TaggedCalls(
+    signs=("<tool_call>", "<function=", "<parameter="),
+    before_name="\n<function=",
+    after_name=">",
+    before_key="\n<parameter=",
+    after_key=">",
+    padding="\n",
+    after_value="</parameter>",
+    before_closer="\n</function>\n",
 )

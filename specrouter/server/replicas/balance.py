@@ -6,20 +6,36 @@ from collections.abc import Mapping
 
 _PREFIX = 512  # Characters. Prompts that share this many go to one replica.
 _SLACK = 4  # Requests beyond 1.25 times the mean load, before a replica is passed over.
+# Of every API, in the order in which they enter a prompt.
+_PROMPT_FIELDS = (
+    "system",
+    "instructions",
+    "input_extra",
+    "input_prefix",
+    "prompt",
+    "messages",
+    "input",
+)
 
 
 def prefix_of(body: bytes) -> bytes:
     try:
         fields = json.loads(body)
-        prompt = fields.get("prompt") or fields["messages"]
-    except (ValueError, KeyError, AttributeError):
+        if isinstance(text := fields.get("input"), str):  # Its next turn will send it as an item.
+            fields["input"] = [{"role": "user", "content": text}]
+        given = [fields[name] for name in _PROMPT_FIELDS if fields.get(name)]
+    except (ValueError, AttributeError):
         return b""
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+    return "".join(map(_start_of, given))[:_PREFIX].encode()
+
+
+def _start_of(prompt: object) -> str:
+    if isinstance(prompt, list) and isinstance(prompt[0], dict):
         # Later turns come after the first user message, and must not move the conversation.
         roles = [isinstance(turn, dict) and turn.get("role") == "user" for turn in prompt]
         prompt = prompt[: roles.index(True) + 1 if any(roles) else None]
     start = prompt[:_PREFIX] if isinstance(prompt, str | list) else prompt
-    return json.dumps(start, sort_keys=True)[:_PREFIX].encode()
+    return json.dumps(start, sort_keys=True)
 
 
 def ranked(prefix: bytes, loads: Mapping[int, int]) -> list[int]:

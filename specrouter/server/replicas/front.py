@@ -1,7 +1,6 @@
 """The server in front of the replicas. It holds the operator's settings, and no model."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -20,6 +19,7 @@ from specrouter.monitoring.settings import save_changes, starting_settings
 from specrouter.server import openapi
 from specrouter.server.access import Access
 from specrouter.server.app import app_over
+from specrouter.server.dialects import dialect_of
 from specrouter.server.engines import T
 from specrouter.server.errors import error_body, error_response
 from specrouter.server.replicas.balance import prefix_of, ranked
@@ -113,7 +113,7 @@ class Fleet:
             stopped = self._relays.pop(relay)
         error = stopped if relay.cancelled() else relay.exception()
         if error and started:
-            event = f"data: {json.dumps(error_body(500, str(error)))}\n\ndata: [DONE]\n\n"
+            event = dialect_of(scope["path"]).failure(500, error_body(500, str(error)))
             await send({"type": "http.response.body", "body": event.encode()})
         elif not started:
             await error_response(500 if error else 499, str(error))(scope, receive, send)

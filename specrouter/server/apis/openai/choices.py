@@ -1,7 +1,6 @@
 """One choice of an answer, piece by piece or whole, as completions and as chat spell it."""
 
 import codecs
-import secrets
 from typing import Any, Protocol
 
 from specrouter.chat.events import Arguments, End, Event, Reasoning, Text, ToolUse
@@ -9,6 +8,8 @@ from specrouter.chat.parser import Parser
 from specrouter.engine.request import Output, Request
 from specrouter.models.tokenizer import Tokenizer
 from specrouter.sampling.logprobs import Logprob
+from specrouter.server.apis.openai.schemas import ChatBody
+from specrouter.server.apis.reporting import events_by_token, new_id
 
 
 class Choice(Protocol):
@@ -71,15 +72,17 @@ class TextChoice:
 
 
 class ChatChoice:
-    def __init__(self, tokenizer: Tokenizer, request: Request, parser: Parser) -> None:
+    def __init__(self, tokenizer: Tokenizer, body: ChatBody, parser: Parser) -> None:
         self._tokenizer = tokenizer
-        self._request = request
+        self._body = body
         self._parser = parser
         self._first = {"role": "assistant", "content": ""}
 
     def piece(self, output: Output) -> dict[str, Any]:
-        events = self._parser.feed(output.text, output.finish_reason)
-        delta = self._first | _delta(events)
+        events = [event for own in events_by_token(self._parser, output) for event in own]
+        delta: dict[str, Any] = self._first | _delta(events, self._body.shows_reasoning)
+        if self._body.functions and "tool_calls" in delta:  # As it was before there were tools.
+            delta["function_call"] = delta["tool_calls"][0]["function"]
         self._first = {}
         content = [
             self._entry(logprob.token, logprob.value)
@@ -87,10 +90,11 @@ class ChatChoice:
             for logprob in output.logprobs
         ]
         reason = next((event.reason for event in events if isinstance(event, End)), None)
+        called = "function_call" if self._body.functions else "tool_calls"
         return {
             "delta": delta or {"content": ""},
-            "logprobs": None if self._request.logprobs is None else {"content": content},
-            "finish_reason": "tool_calls" if reason == "calls" else reason,
+            "logprobs": {"content": content} if self._body.logprobs else None,
+            "finish_reason": called if reason == "calls" else reason,
         }
 
     def whole(self, output: Output) -> dict[str, Any]:
@@ -106,15 +110,16 @@ class ChatChoice:
         return {"token": _spelt(data), "logprob": value, "bytes": list(data)}
 
 
-def _delta(events: list[Event]) -> dict[str, Any]:
+def _delta(events: list[Event], shows_reasoning: bool) -> dict[str, Any]:
     delta: dict[str, Any] = {}
     for event in events:
         match event:
-            case Text(text) | Reasoning(text):
-                field = "content" if isinstance(event, Text) else "reasoning_content"
-                delta[field] = delta.get(field, "") + text
+            case Text(text):
+                delta["content"] = delta.get("content", "") + text
+            case Reasoning(text) if shows_reasoning:  # Clients look under one name or the other.
+                delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
             case ToolUse(index, name):
-                call = {"index": index, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                call = {"index": index, "id": new_id("call_"), "type": "function"}
                 function = {"name": name, "arguments": ""}
                 delta.setdefault("tool_calls", []).append(call | {"function": function})
             case Arguments(index, text):

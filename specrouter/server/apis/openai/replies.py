@@ -1,35 +1,39 @@
 """The JSON of an answer, whole or in chunks, for completions and for chat."""
 
-import secrets
 import time
 from typing import Any
 
 from specrouter.engine.request import Output, Request, Tally
 from specrouter.errors import RequestError
-from specrouter.models.pool import Pool
-from specrouter.server.apis.openai.choices import ChatChoice, Choice, TextChoice
+from specrouter.server.apis.openai.choices import Choice
 from specrouter.server.apis.openai.schemas import MAX_LOGPROB_ENTRIES, ChatBody, CompletionBody
-from specrouter.server.apis.openai.translation import conversation_of, prompts_of
+from specrouter.server.apis.reporting import new_id, report
 
 
 class OpenAiReply:
     """Choices are numbered prompt by prompt, in the order of `requests`."""
 
     def __init__(
-        self, body: CompletionBody | ChatBody, model: str, requests: list[Request], pool: Pool
+        self,
+        body: CompletionBody | ChatBody,
+        model: str,
+        requests: list[Request],
+        choices: list[Choice],
     ) -> None:
         self._body = body
         self._chat = isinstance(body, ChatBody)
-        self._choices = _choices(body, requests, pool)
+        self._choices = choices
+        self._requests = requests
         self._outputs: list[list[Output]] = [[] for _ in requests]
         self._prompt_tokens = sum(len(request.prompt) for request in requests if not request.choice)
+        self._cached_tokens = 0
         self._completion_tokens = 0
         self._logprobs = 0
         self._unfinished = len(requests)
         self._tally = Tally()
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "id": new_id("chatcmpl-" if self._chat else "cmpl-"),
             "object": kind if self._chat else "text_completion",
             "created": int(time.time()),
             "model": model,
@@ -46,6 +50,7 @@ class OpenAiReply:
             if self._logprobs > MAX_LOGPROB_ENTRIES:
                 limit = f"an answer with over {MAX_LOGPROB_ENTRIES} logprobs must be streamed"
                 raise RequestError(limit, "logprobs")
+        self._cached_tokens += 0 if self._requests[index].choice else output.cached_tokens
         self._completion_tokens += len(output.token_ids)
         if output.metrics:
             self._tally += output.metrics
@@ -82,6 +87,7 @@ class OpenAiReply:
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
         if self._body.prediction:
             usage["completion_tokens_details"] = {
@@ -91,20 +97,4 @@ class OpenAiReply:
         return usage
 
     def _report(self) -> dict[str, Any]:
-        return {"metrics": {"speculative_decoding": self._tally.report()}}
-
-
-def _choices(body: CompletionBody | ChatBody, requests: list[Request], pool: Pool) -> list[Choice]:
-    tokenizer = pool.tokenizer
-    if isinstance(body, ChatBody):
-        conversation = conversation_of(body, tokenizer)
-        return [ChatChoice(tokenizer, r, conversation.parser(r.prompt)) for r in requests]
-    choices: list[Choice] = []
-    for request, prompt in zip(
-        requests, (p for p in prompts_of(body) for _ in range(body.n)), strict=True
-    ):
-        echo = None
-        if body.echo:
-            echo = prompt if isinstance(prompt, str) else tokenizer.decode(request.prompt, False)
-        choices.append(TextChoice(tokenizer, request, echo))
-    return choices
+        return report(self._tally, self._requests[0].warnings)

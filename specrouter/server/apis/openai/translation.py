@@ -1,161 +1,121 @@
-"""Turns the body of a completion or a chat into the engine's requests."""
+"""Turns the body of a completion or a chat into the engine's requests, and the reply to them."""
 
-import json
 import secrets
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from specrouter.chat.conversation import Conversation
 from specrouter.engine.request import Request
 from specrouter.errors import RequestError
-from specrouter.intake.checks import SAMPLING_FIELDS, Prompt, check_request
-from specrouter.models.pool import Pool
-from specrouter.models.tokenizer import Tokenizer
-from specrouter.sampling.json_schema import lark_for_schema
+from specrouter.intake import infill
+from specrouter.intake.checks import Prompt
+from specrouter.server.apis import conversations
+from specrouter.server.apis.conversations import FunctionTool, Mode, call_of, message_of
+from specrouter.server.apis.openai.choices import ChatChoice, Choice, TextChoice
+from specrouter.server.apis.openai.replies import OpenAiReply
 from specrouter.server.apis.openai.schemas import (
     MAX_CHOICES,
     MAX_LOGPROB_ENTRIES,
-    Body,
     ChatBody,
     CompletionBody,
-    GenerationBody,
     Message,
-    joined,
+    Tool,
+    ToolsBody,
+    ToolSubset,
 )
-
-_PASSED_ON = {
-    *SAMPLING_FIELDS,
-    "max_tokens",
-    "speculation",
-    "user",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "include_stop_str_in_output",
-    "skip_special_tokens",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-}
-# Known fields that a route does not honour, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "prompt_logprobs": (),
-    "top_logprobs": (0,),
-    "echo": (),
-    "suffix": ("",),
-    "best_of": (1,),
-    "tools": ([],),
-    "functions": ([],),
-    "guided_grammar": (),
-    "structured_outputs": (),
-    "chat_template": (),
-    "continue_final_message": (),
-    "bad_words": ([],),
-    "allowed_token_ids": (),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (),
-    "audio": (),
-    "add_generation_prompt": (True,),
-}
+from specrouter.server.apis.service import Order
 
 
-def refuse_unsupported(body: Body) -> None:
-    for key, value in (body.model_extra or {}).items():
-        harmless = value is False and key != "add_generation_prompt"
-        if key in _UNSUPPORTED and not harmless and value not in _UNSUPPORTED[key]:
-            raise RequestError(f"{key} is not supported here; leave it out", key)
-
-
-def requests_of(
-    body: CompletionBody | ChatBody, pool: Pool, scope: str, name: str
-) -> list[Request]:
-    """One for each choice, prompt by prompt."""
-    refuse_unsupported(body)
-    settings = {k: v for k, v in vars(body).items() if k in _PASSED_ON and v is not None}
-    settings["prediction"] = body.prediction and joined(body.prediction.content, "")
-    if answer := _format_rule(body):
-        settings["grammar"] = "response_format", f"answer: {answer}"
-    if isinstance(body, ChatBody):
-        prompts = [_chat(body, pool, answer, settings)]
-    else:
-        prompts = prompts_of(body)
-        settings["add_special_tokens"] = body.add_special_tokens
-        settings["logprobs"] = body.logprobs
-        settings["prompt_logprobs"] = body.logprobs if body.echo else None
-    built, echoed = list[Request](), 0
-    for prompt in prompts:
-        built.append(request := check_request(pool, prompt, scope=scope, **settings))
+def prepare_completion(body: CompletionBody, order: Order) -> tuple[list[Request], OpenAiReply]:
+    """There is a request for each choice, prompt by prompt."""
+    tokenizer, echoed = order.pool.tokenizer, 0
+    built, echoes = list[Request](), list[str | None]()
+    for prompt in _prompts(body):
+        request = order.request(
+            _with_suffix(body, prompt, order) if body.suffix else prompt,
+            ends=infill.ENDS if body.suffix else (),
+            add_special_tokens=body.add_special_tokens,
+            logprobs=body.logprobs,
+            prompt_logprobs=body.logprobs if body.echo else None,
+        )
         if request.prompt_logprobs is not None:
             echoed += len(request.prompt) * body.n * (1 + request.prompt_logprobs)
         if echoed > MAX_LOGPROB_ENTRIES:
             limit = f"echoed tokens × n × (1 + logprobs) must be at most {MAX_LOGPROB_ENTRIES}"
             raise RequestError(limit, "logprobs")
-    family = secrets.token_hex(16) if len(built) * body.n > 1 else None
-    common: dict[str, Any] = {"family": family, "name": name, "ticket": built[0].ticket}
-    grammars = {request.grammar: request.grammar for request in built}  # Each is compiled once.
-    return [
-        replace(request, choice=choice, grammar=grammars[request.grammar], **common)
-        for request in built
-        for choice in range(body.n)
+        echo = None
+        if body.echo:
+            echo = prompt if isinstance(prompt, str) else tokenizer.decode(request.prompt, False)
+        built.append(request)
+        echoes += [echo] * body.n
+    requests = _choices_of(built, body.n)
+    choices: list[Choice] = [
+        TextChoice(tokenizer, *own) for own in zip(requests, echoes, strict=True)
     ]
+    return requests, OpenAiReply(body, order.model, requests, choices)
 
 
-def count_choices(body: CompletionBody | ChatBody) -> int:
-    count = body.n * (1 if isinstance(body, ChatBody) else len(prompts_of(body)))
-    if count > MAX_CHOICES:
+def prepare_chat(body: ChatBody, order: Order) -> tuple[list[Request], OpenAiReply]:
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    turn = order.turn(conversation_of(body, body.messages))
+    request = order.request(turn, logprobs=body.top_logprobs if body.logprobs else None)
+    requests = _choices_of([request], body.n)
+    choices: list[Choice] = [ChatChoice(turn.tokenizer, body, turn.parser()) for _ in requests]
+    return requests, OpenAiReply(body, order.model, requests, choices)
+
+
+def count_choices(body: CompletionBody) -> int:
+    if (count := body.n * len(_prompts(body))) > MAX_CHOICES:
         raise RequestError(f"prompts × n must be at most {MAX_CHOICES}", "n")
     return count
 
 
-def prompts_of(body: CompletionBody) -> list[Prompt]:
+def conversation_of(body: ToolsBody, messages: list[Message]) -> Conversation:
+    functions = [*(tool.function for tool in body.tools), *body.functions]
+    several, only = body.parallel_tool_calls and not body.functions, None
+    mode: Mode
+    match body.function_call or body.tool_choice:
+        case Tool(function=FunctionTool(name=name)) | FunctionTool(name=name):
+            mode, only, several = "required", [name], False
+        case ToolSubset(allowed_tools=subset):
+            mode, only = subset.mode, [tool.function.name for tool in subset.tools]
+        case other:
+            mode = other
+    plain = list(map(_plain, messages))
+    return conversations.conversation_of(body, plain, functions, mode, only=only, several=several)
+
+
+def _plain(message: Message) -> dict[str, Any]:
+    """Fields that are not ours, such as `name`, are for the template."""
+    calls = [
+        call_of(str(c.id or ""), c.function.name, c.function.arguments) for c in message.tool_calls
+    ]
+    if message.function_call and not calls:
+        calls = [call_of(None, message.function_call.name, message.function_call.arguments)]
+    own = message_of(message.role, message.content or message.refusal)
+    return {**(message.model_extra or {}), **own, "tool_calls": calls}
+
+
+def _prompts(body: CompletionBody) -> list[Prompt]:
     prompt: Any = body.prompt
     is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
     return [prompt] if is_one else list(prompt)
 
 
-def for_template(message: Message) -> dict[str, Any]:
-    """Templates expect plain text, and a call's arguments as an object."""
-    role = "system" if message.role == "developer" else message.role
-    plain = {**(message.model_extra or {}), "role": role, "content": joined(message.content, "\n")}
-    for call in (call.model_dump() for call in message.tool_calls):
-        with suppress(TypeError, ValueError, RecursionError):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        plain.setdefault("tool_calls", []).append(call)
-    return plain
+def _with_suffix(body: CompletionBody, prompt: Prompt, order: Order) -> list[int]:
+    if body.echo or not isinstance(prompt, str):
+        raise RequestError("suffix needs a prompt that is text, and no echo", "suffix")
+    gap, pool = infill.Gap(prompt, body.suffix), order.pool
+    return infill.encode_gap(pool.tokenizer, gap, pool.context, body.add_special_tokens, "suffix")
 
 
-def conversation_of(body: ChatBody, tokenizer: Tokenizer) -> Conversation:
-    choice = body.tool_choice
-    allowed = tools = [t.model_dump(exclude_none=True) for t in body.tools if choice != "none"]
-    if not isinstance(choice, str):
-        allowed = [tool for tool in tools if tool["function"]["name"] == choice.function.name]
-    if not allowed and choice not in ("none", "auto"):
-        raise RequestError("tool_choice needs its function in tools", "tool_choice")
-    messages = list(map(for_template, body.messages))
-    several = body.parallel_tool_calls and isinstance(choice, str)
-    return Conversation(tokenizer, messages, body.chat_template_kwargs, tools, allowed, several)
-
-
-def _chat(body: ChatBody, pool: Pool, answer: str | None, settings: dict[str, Any]) -> Prompt:
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    settings["logprobs"] = body.top_logprobs if body.logprobs else None
-    if body.max_completion_tokens is not None:
-        settings["max_tokens"] = body.max_completion_tokens
-    conversation = conversation_of(body, pool.tokenizer)
-    if conversation.callable and (answer or body.tool_choice != "auto"):
-        either = f" | {answer}" if body.tool_choice == "auto" else ""
-        settings["grammar"] = "tools", f"answer: calls{either}\n{conversation.calls_in_lark()}"
-    return conversation.prompt(pool.context)
-
-
-def _format_rule(body: GenerationBody) -> str | None:
-    wish = body.response_format
-    if wish is None or wish.type == "text":
-        return None
-    if wish.type == "json_object":
-        return lark_for_schema({"type": "object"}, "response_format")
-    if wish.json_schema is None:
-        raise RequestError("response_format needs json_schema.schema", "response_format")
-    return lark_for_schema(wish.json_schema.schema_, "response_format")
+def _choices_of(built: list[Request], n: int) -> list[Request]:
+    family = secrets.token_hex(16) if len(built) * n > 1 else None
+    common: dict[str, Any] = {"family": family, "ticket": built[0].ticket}
+    grammars = {request.grammar: request.grammar for request in built}  # Each is compiled once.
+    return [
+        replace(request, choice=choice, grammar=grammars[request.grammar], **common)
+        for request in built
+        for choice in range(n)
+    ]

@@ -1,0 +1,179 @@
+"""Makes a history, as clients replay it, into one that a template can show whole."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby, takewhile
+from typing import Any
+
+from specrouter.chat.formats import smollm2
+from specrouter.chat.formats.format import REASONING_FIELDS, ChatFormat, Message, Messages, Tools
+from specrouter.chat.formats.json_calls import JsonCalls
+from specrouter.chat.habits import Habits
+from specrouter.errors import RequestError
+
+_FILLER = "…"  # For a turn that a template insists on.
+
+
+def plain(messages: Sequence[Any]) -> Messages:
+    """Each has text, any thinking as `reasoning_content`, and calls with ids and objects. Each
+    result has its call's id and name."""
+    result, unanswered = Messages(), dict[str, str]()
+    for message in messages:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise RequestError("each message needs a role and a content", "messages")
+        own = {k: v for k, v in message.items() if v is not None and k not in REASONING_FIELDS}
+        own["role"] = {"developer": "system", "function": "tool"}.get(own["role"], own["role"])
+        own["content"] = _text(own.get("content", ""))
+        if thought := next(
+            (t for k in REASONING_FIELDS if isinstance(t := message.get(k), str)), ""
+        ):
+            own["reasoning_content"] = thought
+        if calls := own.pop("tool_calls", None):
+            own["tool_calls"] = [_call(c, f"call_{len(result)}_{i}") for i, c in enumerate(calls)]
+            unanswered = {call["id"]: call["function"]["name"] for call in own["tool_calls"]}
+        if own["role"] == "tool":
+            own["tool_call_id"] = str(own.get("tool_call_id") or next(iter(unanswered), ""))
+            if name := unanswered.pop(own["tool_call_id"], None):
+                own.setdefault("name", name)
+        result.append(own)
+    return result
+
+
+def fitted(
+    messages: Messages, tools: Tools, form: ChatFormat, habits: Habits, told: bool
+) -> Messages:
+    """Changes only what the template would drop. If `told`, the tools go into the messages too."""
+    messages = list(map(form.fit, messages if form.parallel else _one_call_a_turn(messages)))
+    if isinstance(form, JsonCalls) and (told or not habits.calls):
+        messages = _calls_as_text(messages, form)
+    if told or not habits.results:
+        messages = _results_as_text(messages)
+    if told and tools:
+        messages = _tools_as_text(messages, tools)
+    if not habits.later_system:
+        messages = _one_system(messages, habits.system)
+    return messages if habits.lone_system else _with_a_user(messages)
+
+
+def strictly_fitted(messages: Messages, habits: Habits) -> Messages:
+    """As the strictest templates want it: the user first, no two turns of one side in a row, none
+    empty, an answer after any results, and arguments that are objects."""
+    result = Messages()
+    for role, run in _runs(_one_system(messages, habits.system)):
+        before = result[-1]["role"] if result else "system"
+        if role == "assistant" and before == "system":
+            result.append({"role": "user", "content": _FILLER})
+        if role == "user" and before == "tool":
+            result.append({"role": "assistant", "content": _FILLER})
+        if role != "tool":
+            turn = _merged(run)
+            calls = [_with_object(call) for each in run for call in each.get("tool_calls", ())]
+            run = [
+                turn | ({"tool_calls": calls} if calls else {"content": turn["content"] or _FILLER})
+            ]
+        result += run
+    return _with_a_user(result)
+
+
+def _one_call_a_turn(messages: Messages) -> Messages:
+    """A turn of several calls becomes a turn for each, followed by its result."""
+    result, waiting = Messages(), dict[str, Any]()
+    for message in messages:
+        if (
+            call := waiting.pop(message["tool_call_id"], None)
+            if message["role"] == "tool"
+            else None
+        ):
+            if "tool_calls" in result[-1]:
+                result[-1] = result[-1] | {"tool_calls": [call]}
+            else:
+                result.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        elif calls := message.get("tool_calls"):
+            waiting = {call["id"]: call for call in calls}
+            message = message | {"tool_calls": calls[:1]}
+        result.append(message)
+    return result
+
+
+def _calls_as_text(messages: Messages, form: JsonCalls) -> Messages:
+    def written(message: Message) -> Message:
+        own = dict(message)
+        if calls := own.pop("tool_calls", None):
+            gap = form.padding if own["content"] else ""
+            own["content"] += gap + form.written(calls)
+        return own
+
+    return list(map(written, messages))
+
+
+def _results_as_text(messages: Messages) -> Messages:
+    result = Messages()
+    for role, run in _runs(messages):
+        report = smollm2.report([message["content"] for message in run]) if role == "tool" else ""
+        result += [{"role": "user", "content": report}] if report else run
+    return result
+
+
+def _tools_as_text(messages: Messages, tools: Tools) -> Messages:
+    told = {"role": "system", "content": smollm2.instructions(tools)}
+    leading = _leading_system(messages)
+    return [_merged([*leading, told]), *messages[len(leading) :]]
+
+
+def _one_system(messages: Messages, allowed: bool) -> Messages:
+    """The leading system messages as one, if that is `allowed`. Any other joins a user's turn."""
+    leading = _leading_system(messages) if allowed else []
+    result = [_merged(leading)] if leading else []
+    for spoken, group in groupby(
+        messages[len(leading) :], lambda m: m["role"] in ("user", "system")
+    ):
+        run = list(group)
+        joins = spoken and any(message["role"] == "system" for message in run)
+        result += [_merged(run) | {"role": "user"}] if joins else run
+    return result
+
+
+def _with_a_user(messages: Messages) -> Messages:
+    lone = all(message["role"] == "system" for message in messages)
+    return [*messages, {"role": "user", "content": _FILLER}] if lone else messages
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    with suppress(TypeError, KeyError):
+        return "\n".join(part["text"] for part in content)
+    raise RequestError("a message's content must be text, or a list of text parts", "messages")
+
+
+def _call(call: Any, spare_id: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError("each of tool_calls needs a function with a name", "messages")
+    arguments = function.get("arguments")
+    with suppress(TypeError, ValueError, RecursionError):
+        arguments = (
+            json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        )
+    own = {"name": function["name"], "arguments": {} if arguments is None else arguments}
+    return {"id": str(call.get("id") or spare_id), "type": "function", "function": own}
+
+
+def _with_object(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    if isinstance(function["arguments"], Mapping):
+        return call
+    return call | {"function": function | {"arguments": {"arguments": function["arguments"]}}}
+
+
+def _runs(messages: Messages) -> Iterator[tuple[str, Messages]]:
+    return ((role, list(run)) for role, run in groupby(messages, lambda message: message["role"]))
+
+
+def _leading_system(messages: Messages) -> Messages:
+    return list(takewhile(lambda message: message["role"] == "system", messages))
+
+
+def _merged(run: Messages) -> Message:
+    return run[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in run)))}

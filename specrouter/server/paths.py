@@ -1,0 +1,53 @@
+"""The server's own paths: under a proxy's root, and as a guide for a client that misses them."""
+
+import re
+from collections.abc import Callable, Collection
+from difflib import SequenceMatcher
+from urllib.parse import quote
+
+from starlette.responses import RedirectResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from specrouter.server.errors import error_response
+
+Paths = Callable[[], Collection[str]]  # With replicas, some are added after the guards.
+
+
+class UnderRoot:
+    """Takes the root off a path, if the proxy has not. The guards then see what the routes see."""
+
+    def __init__(self, app: ASGIApp, root: str, paths: Paths) -> None:
+        self._app = app
+        self._root = root
+        self._paths = paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "")
+        if path.startswith(f"{self._root}/") and path not in self._paths():
+            path = path.removeprefix(self._root)
+            scope = {**scope, "path": path, "raw_path": quote(path).encode()}
+        await self._app(scope, receive, send)
+
+
+def not_found(root: str, paths: Paths) -> ASGIApp:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        path, query = scope["path"], scope["query_string"].decode("latin-1")
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+        elif path.removesuffix("/") in paths():
+            # A relative address holds behind any proxy.
+            address = f"../{path.split('/')[-2]}{query and '?'}{query}"
+            await RedirectResponse(address)(scope, receive, send)
+        else:
+            known = [each for each in paths() if "{" not in each]
+            nearest = max(known, key=lambda each: _likeness(path[:100], each))
+            message = f"there is no route {path[:100]}; the nearest is {root}{nearest}"
+            await error_response(404, message, code="unknown_route")(scope, receive, send)
+
+    return answer
+
+
+def _likeness(asked: str, known: str) -> float:
+    """Slashes, and a version that is missing or doubled, are the commonest slips."""
+    one, other = (re.sub(r"/+(v\d+/+)*", "/", path.lower()) for path in (asked, known))
+    return SequenceMatcher(None, one, other).ratio()

@@ -1,0 +1,128 @@
+"""Histories as clients replay them fit every template, and none of their words is lost."""
+
+import pytest
+
+from specrouter import RequestError
+from specrouter.chat.conversation import Conversation
+from tests.chat.published import pool_for
+from tests.chat.test_formats import ASKED, TEMPLATES, TOOLS
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(name, arguments, call_id=None):
+    return {"id": call_id, "function": {"name": name, "arguments": arguments}}
+
+
+def turn_of(name, messages, **fields):
+    pool = pool_for(name)
+    turn = Conversation(messages=messages, **fields).turn(pool.tokenizer, pool.context)
+    return turn, pool.tokenizer.decode(turn.prompt, False)
+
+
+# Each W must reach the prompt, in order.
+HISTORIES = {
+    "several systems": [
+        said("system", "W1"),
+        said("developer", "W2"),
+        said("user", "W3"),
+        said("assistant", "W4"),
+        said("system", "W5"),
+        said("user", "W6"),
+    ],
+    "repeated roles": [
+        said("assistant", "W1"),
+        said("user", "W2"),
+        said("user", "W3"),
+        said("assistant", None),
+        said("assistant", "W4"),
+        said("user", "W5"),
+    ],
+    "only a system": [said("system", "W1")],
+    "half an emoji": [
+        said("user", "W1 \ud83d"),
+        said("assistant", "\ude00 W2"),
+        said("user", "W3"),
+    ],
+    "parallel calls": [
+        said("user", "W1"),
+        said(
+            "assistant",
+            None,
+            tool_calls=[call("weather", '{"city": "W2"}', "a"), call("clock", "", "b")],
+            reasoning="Hm.",
+        ),
+        said("tool", "W3", tool_call_id="a"),
+        said("tool", "W4", tool_call_id="b"),
+        said("user", "W5"),
+    ],
+    "a broken call": [
+        said("user", "W1"),
+        said("assistant", "", tool_calls=[call("clock", "{W2")]),
+        said("function", "W3", name="clock"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    "name", [*TEMPLATES, "gemma", "phi4", "mistral_v2", "deepseekv3_v2", "cohere2"]
+)
+def test_every_word_reaches_the_prompt_in_order(name):
+    for kind, messages in HISTORIES.items():
+        _, prompt = turn_of(name, messages, tools=TOOLS)
+        places = [prompt.find(f"W{n}") for n in range(1, 7) if f"W{n}" in ascii(messages)]
+        assert "weather" in prompt and min(places) >= 0, kind
+        assert places == sorted(places), kind
+
+
+def test_a_history_that_a_template_takes_is_left_as_it_is():
+    messages = [said("system", "a"), said("system", "b"), said("user", "c"), said("user", "d")]
+    assert turn_of("qwen3", messages)[1] == pool_for("qwen3").tokenizer.render_chat(messages)
+
+
+def test_calls_are_put_as_each_template_needs_them():
+    def prompt(name):
+        return turn_of(name, HISTORIES["parallel calls"][:-1], tools=TOOLS)[1]
+
+    assert '{"name": "clock", "arguments": {}}' in prompt("qwen3")
+    assert '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>' in prompt("smollm3")
+    llama = prompt("llama3_1")
+    assert llama.index("W2") < llama.index("W3") < llama.index('"clock", "parameters": {}')
+    assert "functions.clock to=assistant" in prompt("gptoss")
+    assert prompt("gemma3").count("<start_of_turn>user") == 2
+
+
+def test_effort_reaches_the_template_or_is_named():
+    def ask(name, **fields):
+        return turn_of(name, [ASKED], **fields)
+
+    assert ask("qwen3", effort="none")[1].endswith("<think>\n\n</think>\n\n")
+    assert "Reasoning: high" in ask("gptoss", effort="high")[1]
+    assert "<|think|>" in ask("gemma4", think=True)[1]
+    assert ask("deepseekv3_v5", effort="low")[0].stage == "thinking"
+    assert ask("qwen3", effort="none", variables={"enable_thinking": True})[1] == ask("qwen3")[1]
+    always, prompt = ask("qwen3_thinking_2507", effort="none")
+    assert (always.stage, always.warnings) == ("start", ()) and prompt.endswith("</think>\n\n")
+    assert "no setting" in ask("smollm2", effort="high")[0].warnings[0]
+    assert not ask("smollm2", effort="none")[0].warnings
+    with pytest.raises(RequestError, match="reasoning_effort must be"):
+        ask("mistral_medium_3_5", effort="low")
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_last_message_is_continued(name):
+    turn, prompt = turn_of(name, [ASKED, said("assistant", "One, two,")], continues=True)
+    assert prompt.endswith("One, two,")
+    assert turn.parser().feed(" three")[0].text == " three"
+    empty = turn_of(name, [ASKED, said("assistant", "")], continues=True)
+    assert empty[1] == turn_of(name, [ASKED])[1]
+
+
+def test_thinking_is_continued_too_but_no_other_message():
+    for last in (said("assistant", "<think>So"), said("assistant", "", reasoning="So")):
+        turn, prompt = turn_of("qwen3", [ASKED, last], continues=True)
+        assert (turn.stage, prompt[-2:]) == ("thinking", "So")
+    with pytest.raises(RequestError, match="can be continued"):
+        turn_of("qwen3", [ASKED], continues=True)
