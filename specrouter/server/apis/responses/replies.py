@@ -1,0 +1,131 @@
+"""The JSON of a response, whole or as events."""
+
+import time
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from specrouter.chat.parser import Parser
+from specrouter.engine.request import Request
+from specrouter.server.apis.blocks import Block, BlockReply
+from specrouter.server.apis.reporting import new_id
+from specrouter.server.apis.responses.schemas import ResponsesBody
+from specrouter.server.dialects import Json
+
+_IDS = {"thinking": "rs_", "text": "msg_", "call": "fc_"}
+_STREAMS = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "user"}
+
+
+class ResponsesReply(BlockReply):
+    def __init__(
+        self,
+        body: ResponsesBody,
+        model: str,
+        request: Request,
+        parser: Parser,
+        warnings: Sequence[str],
+    ) -> None:
+        super().__init__(request, parser, body.shows_reasoning, warnings)
+        self._numbers = count()
+        given = body.model_dump(
+            mode="json", include={"tools", "tool_choice", "text"}, by_alias=True, exclude_unset=True
+        )
+        self._head = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            **{name: getattr(body, name) for name in sorted(_ECHOED)},
+            **{"tools": [], "tool_choice": "auto", "text": {"format": {"type": "text"}}, **given},
+            "reasoning": {"effort": body.reasoning.effort, "summary": None},
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "store": False,
+            "error": None,
+        }
+
+    def whole(self) -> Json:
+        prompt, cut = len(self.request.prompt), self.reason == "length"
+        return {
+            **self._head,
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [_item(block, done=True) for block in self.blocks],
+            "usage": {
+                "input_tokens": prompt,
+                "input_tokens_details": {
+                    "cached_tokens": self.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": self.tokens,
+                "output_tokens_details": {"reasoning_tokens": self.thinking_tokens},
+                "total_tokens": prompt + self.tokens,
+            },
+            **self.report,
+        }
+
+    def began(self) -> list[Json]:
+        empty: Json = {
+            "status": "in_progress",
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+        }
+        return [
+            self._event(kind, response=self._head | empty) for kind in ("created", "in_progress")
+        ]
+
+    def opened(self, block: Block) -> list[Json]:
+        item = _item(block, done=False)
+        events = [self._event("output_item.added", output_index=block.index, item=item)]
+        if block.kind != "call":
+            events.append(self._about(block, "content_part.added", part=_part(block)))
+        return events
+
+    def grew(self, block: Block, text: str) -> list[Json]:
+        return [self._of_stream(block, "delta", delta=text)]
+
+    def closed(self, block: Block) -> list[Json]:
+        if block.kind == "call":
+            events = [self._of_stream(block, "done", name=block.name, arguments=block.text)]
+        else:
+            events = [self._of_stream(block, "done", text=block.text)]
+            events.append(self._about(block, "content_part.done", part=_part(block)))
+        item = _item(block, done=True)
+        return [*events, self._event("output_item.done", output_index=block.index, item=item)]
+
+    def ended(self) -> list[Json]:
+        response = self.whole()
+        return [self._event(response["status"], response=response)]
+
+    def _of_stream(self, block: Block, moment: str, **fields: Any) -> Json:
+        fields |= {"logprobs": []} if block.kind == "text" else {}
+        return self._about(block, f"{_STREAMS[block.kind]}.{moment}", **fields)
+
+    def _about(self, block: Block, kind: str, **fields: Any) -> Json:
+        fields |= {} if block.kind == "call" else {"content_index": 0}
+        return self._event(kind, item_id=_id(block), output_index=block.index, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def _id(block: Block) -> str:
+    return _IDS[block.kind] + block.id
+
+
+def _part(block: Block) -> Json:
+    part = {"type": _STREAMS[block.kind], "text": block.text}
+    return {**part, "annotations": [], "logprobs": []} if block.kind == "text" else part
+
+
+def _item(block: Block, done: bool) -> Json:
+    status = "in_progress" if not done else "incomplete" if block.is_cut else "completed"
+    item, content = {"id": _id(block), "status": status}, [_part(block)] if done else []
+    if block.kind == "thinking":
+        return {"type": "reasoning", **item, "summary": [], "content": content}
+    if block.kind == "text":
+        return {"type": "message", **item, "role": "assistant", "content": content}
+    call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
+    return {"type": "function_call", **item, **call}
