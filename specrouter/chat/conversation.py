@@ -1,13 +1,13 @@
 """What a client has said and asked for, and how that becomes a model's prompt."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from specrouter.chat import history
 from specrouter.chat.described import Description
+from specrouter.chat.effort import switches_of
 from specrouter.chat.formats.format import ChatFormat, Messages, Stage, Tools
 from specrouter.chat.formats.known import format_of
 from specrouter.chat.formats.smollm2 import SMOLLM2
@@ -18,9 +18,6 @@ from specrouter.models.markers import each_text, whole_characters
 from specrouter.models.tokenizer import Ending, Tokenizer
 
 log = logging.getLogger(__name__)
-
-_OLDER_SWITCH = re.compile(r"(?<![.\w])thinking is (not )?defined")
-_SWITCH = re.compile(rf"\benable_thinking\b|\breasoning_effort\b|{_OLDER_SWITCH.pattern}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +33,16 @@ class Conversation:
 
     def turn(self, tokenizer: Tokenizer, most: int) -> Turn:
         """Its prompt is whole or, if that has more than `most` tokens, only some more than that."""
-        habits, template = habits_of(tokenizer), tokenizer.chat_template
+        try:
+            return self._turn(tokenizer, most)
+        except RecursionError as error:  # A call's arguments are JSON within the body's.
+            raise RequestError("messages nest too deeply", "messages") from error
+
+    def _turn(self, tokenizer: Tokenizer, most: int) -> Turn:
+        habits = habits_of(tokenizer)
         form, description, told = self._format(tokenizer, habits)
-        given = [history.plain(self.messages), self.tools, self._variables(template)]
+        variables, heeded = self._variables(tokenizer.chat_template, form)
+        given = [history.plain(self.messages), self.tools, variables]
         messages, tools, variables = each_text(given, whole_characters)
         messages, ending = self._ending(messages)
         messages = history.fitted(messages, tools, form, habits, told)
@@ -49,15 +53,14 @@ class Conversation:
             messages, tools = history.strictly_fitted(messages, habits), list(map(_full, tools))
             prompt = tokenizer.encode_chat(messages, variables, tools, most, ending)
 
-        stage, warnings = _stage(form, ending, messages[-1], tail_of(tokenizer, prompt)), []
+        stage = _stage(form, ending, messages[-1], tail_of(tokenizer, prompt))
         if stage == "thinking" and ending == "turn" and variables.get("enable_thinking") is False:
             prompt += tokenizer.encode(f"{form.think_closer}\n\n", most, False)
-            stage = "start"
-        elif self._thinks not in (None, form.think_opener in template) and not _SWITCH.search(
-            template
-        ):
-            warnings.append("reasoning: this model's chat template has no setting for it")
-        return Turn(tokenizer, prompt, form, stage, self.calling, description, tuple(warnings))
+            stage, heeded = "start", True
+        warnings = (
+            () if heeded else ("reasoning: this model's chat template has no setting for it",)
+        )
+        return Turn(tokenizer, prompt, form, stage, self.calling, description, warnings)
 
     def _format(
         self, tokenizer: Tokenizer, habits: Habits
@@ -75,16 +78,15 @@ class Conversation:
         has_its_own = "tool_calls" in description.fields and habits.tools and habits.calls
         return form, description, told and not has_its_own
 
-    @property
-    def _thinks(self) -> bool | None:
-        return self.effort != "none" if self.effort and self.think is None else self.think
-
-    def _variables(self, template: str) -> dict[str, Any]:
-        own: dict[str, Any] = {"reasoning_effort": self.effort} if self.effort else {}
-        if self._thinks is not None:
-            own["enable_thinking"] = self._thinks
-            own |= {"thinking": self._thinks} if _OLDER_SWITCH.search(template) else {}
-        return own | dict(self.variables or {})
+    def _variables(self, template: str, form: ChatFormat) -> tuple[dict[str, Any], bool]:
+        """And whether the model will then think, or not think, as it was asked to."""
+        given = dict(self.variables or {})
+        thinks = self.effort != "none" if self.effort and self.think is None else self.think
+        if thinks is None:
+            return given, True
+        own, can_turn_on, can_turn_off = switches_of(template, thinks, self.effort)
+        anyway = thinks == (form.think_opener in template)
+        return own | given, anyway or (can_turn_on if thinks else can_turn_off)
 
     def _ending(self, messages: Messages) -> tuple[Messages, Ending]:
         if not self.continues:

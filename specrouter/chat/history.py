@@ -44,7 +44,8 @@ def fitted(
     messages: Messages, tools: Tools, form: ChatFormat, habits: Habits, told: bool
 ) -> Messages:
     """Changes only what the template would drop. If `told`, the tools go into the messages too."""
-    messages = list(map(form.fit, messages if form.parallel else _one_call_a_turn(messages)))
+    messages = messages if form.parallel else _one_call_a_turn(messages)
+    messages = [each for message in messages for each in form.fit(message)]
     if isinstance(form, JsonCalls) and (told or not habits.calls):
         messages = _calls_as_text(messages, form)
     if told or not habits.results:

@@ -169,8 +169,10 @@ def _unique_items(schema: Schema) -> str | None:
 def _property_names(schema: Schema) -> str | None:
     node = schema.node
     names = schema.part(node.pop("propertyNames"))
-    [name, *more] = names.options or [names]
-    if not more and name.keywords <= {"type"} and names.node is not False:
+    if not names.options:
+        return "it allows no key at all"
+    name, *more = names.options
+    if not more and name.keywords <= {"type"}:
         return None
     listed, held = _listed(names), node.get("additionalProperties", True)
     if "patternProperties" in node or (not listed and schema.get("properties", dict)):

@@ -58,6 +58,11 @@ HISTORIES = {
         said("tool", "W4", tool_call_id="b"),
         said("user", "W5"),
     ],
+    "text beside a call": [
+        said("user", "W1"),
+        said("assistant", "W2", tool_calls=[call("clock", "{}")], reasoning="Hm."),
+        said("tool", "W3"),
+    ],
     "a broken call": [
         said("user", "W1"),
         said("assistant", "", tool_calls=[call("clock", "{W2")]),
@@ -107,6 +112,10 @@ def test_effort_reaches_the_template_or_is_named():
     assert (always.stage, always.warnings) == ("start", ()) and prompt.endswith("</think>\n\n")
     assert "no setting" in ask("smollm2", effort="high")[0].warnings[0]
     assert not ask("smollm2", effort="none")[0].warnings
+    assert '"reasoning_effort": "high"' in ask("mistral_medium_3_5", think=True)[1]
+    assert ask("qwen3_8", effort="none")[1].endswith("</think>\n\n")
+    least, prompt = ask("gptoss", think=False)
+    assert "Reasoning: low" in prompt and least.warnings
     with pytest.raises(RequestError, match="reasoning_effort must be"):
         ask("mistral_medium_3_5", effort="low")
 

@@ -36,7 +36,22 @@ def test_a_prefix_keeps_its_replica_until_that_is_overloaded_or_gone():
     assert turns("s", "a") == turns("s", "a", "b", "c") != turns("s", "b")
     assert turns("s" * 600, "a") == turns("s" * 600, "b")
     assert {prefix_of(body) for body in (b"", b"[]", b"{}", b'{"prompt": []}', b"\xff")} == {b""}
-    assert prefix_of(b'{"messages": []}') == b"[]"
+    assert prefix_of(b'{"messages": []}') == b""
+    system, first = {"role": "system", "content": "s"}, {"role": "user", "content": "a"}
+    for one, later, other in (
+        ({"input": "a"}, {"input": [first, system]}, {"input": "b"}),
+        (
+            {"system": "s", "messages": [first]},
+            {"system": "s", "messages": [first] * 3},
+            {"messages": [first]},
+        ),
+        ({"input_prefix": "a"}, {"input_prefix": "a", "input_suffix": "z"}, {"input_prefix": "b"}),
+    ):
+        assert (
+            prefix_of(json.dumps(one))
+            == prefix_of(json.dumps(later))
+            != prefix_of(json.dumps(other))
+        )
     idle = dict.fromkeys(range(4), 0)
     assert {ranked(b"%d" % n, idle)[0] for n in range(50)} == set(idle)
     first, second, *_ = ranked(b"a", idle)
@@ -127,6 +142,12 @@ def test_replicas_on_two_nodes_answer_as_one_server_does(http, model, prompts):
                 == expected
             )
     assert http.post("/v1/completions", json={"prompt": [999]}).json()["error"]["param"] == "prompt"
+    said = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3, "stream": True}
+    assert "event: message_stop" in http.post("/v1/messages", json=said).text
+    assert http.post("/v1/messages", json={}).json()["type"] == "error"
+    assert http.post("/v1/responses", json={"input": "a", "max_output_tokens": 3}).json()["output"]
+    assert http.get("/v1/responses/resp_1").status_code == 400
+    assert "/v1/responses" in http.post("/responses").json()["error"]["message"]
     assert http.get("/v1/models/big").json()["id"] == "big"
     assert {"/v1/completions", "/admin/slo"} <= http.get("/openapi.json").json()["paths"].keys()
     assert http.put("/admin/chain", json={"speculation": {"chain": ["nobody"]}}).status_code == 400

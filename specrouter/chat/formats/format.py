@@ -28,15 +28,19 @@ class ChatFormat(ABC):
     others: tuple[str, ...] = ()  # Further markers in its answers.
     ends: tuple[str, ...] = ()  # Tokens that end a turn, though a checkpoint may not list them.
     parallel: bool = True  # Whether a turn may hold several calls.
+    calls_apart: bool = False  # Whether its templates drop or misplace text beside a call.
 
     def markers(self, calling: bool) -> tuple[str, ...]:
         """Those that must reach its reader even if they are special tokens."""
         calls = (self.opener, self.closer, *self.others) if calling else ()
         return tuple(filter(None, (self.think_opener, self.think_closer, *calls)))
 
-    def fit(self, message: Message) -> Message:
+    def fit(self, message: Message) -> Messages:
         """A message of the history, as this family's templates need it."""
-        return message
+        if not (self.calls_apart and message["content"] and "tool_calls" in message):
+            return [message]
+        said = {key: value for key, value in message.items() if key != "tool_calls"}
+        return [said, {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}]
 
     def read(self, reader: Reader, stage: Stage) -> Reading[None]:
         opened = stage != "answer" and (yield from reader.take_spaced(self.think_opener))

@@ -86,5 +86,6 @@ GEMMA = Gemma(
     think_opener="<|channel>thought",
     think_closer="<channel|>",
     others=(_QUOTE,),
+    calls_apart=True,
     ends=("<|tool_response>",),
 )

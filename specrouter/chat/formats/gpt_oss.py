@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass
 
 from specrouter.chat.cursor import SPACE, Reading
-from specrouter.chat.formats.format import ChatFormat, Message, Stage
+from specrouter.chat.formats.format import ChatFormat, Message, Messages, Stage
 from specrouter.chat.reader import Reader
 from specrouter.sampling.json_schema import Schema
 from specrouter.sampling.lark import Lark
 
 _START, _CHANNEL, _JSON = "<|start|>assistant", "<|channel|>", " <|constrain|>json"
-_BODY, _END = "<|message|>", "<|end|>"
+_TO, _BODY, _END = "to=functions.", "<|message|>", "<|end|>"
 _ENDS = (_END, "<|call|>", "<|return|>")
 _LAST_BODY = r"/(?s:.*)/ & ~/(?s:.*)<\|(end|call|return)\|>(?s:.*)/"
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:-]+)")
@@ -21,17 +21,17 @@ class GptOss(ChatFormat):
     def markers(self, calling: bool) -> tuple[str, ...]:
         return _START, _CHANNEL, _JSON, _BODY, *_ENDS
 
-    def fit(self, message: Message) -> Message:
+    def fit(self, message: Message) -> Messages:
         """Beside a call, its template takes either text or thinking."""
         if not (message.get("tool_calls") and message.get("reasoning_content")):
-            return message
+            return [message]
         thought = "\n\n".join(filter(None, (message["reasoning_content"], message["content"])))
-        return message | {"content": "", "reasoning_content": thought}
+        return [message | {"content": "", "reasoning_content": thought}]
 
     def read(self, reader: Reader, stage: Stage) -> Reading[None]:
         if stage != "start":
             emit = reader.think if stage == "thinking" else reader.say
-            yield from reader.pass_on(emit, *_ENDS, _CHANNEL, " to=functions.")
+            yield from reader.pass_on(emit, *_ENDS, _CHANNEL, f" {_TO}")
             yield from reader.take(*_ENDS)
         while (yield from reader.peek()):
             yield from reader.take_spaced(_START)
@@ -65,7 +65,7 @@ class GptOss(ChatFormat):
         return f"({' | '.join(headers)}) {text}"
 
     def call_in_lark(self, lark: Lark, name: str, parameters: Schema, alone: bool) -> str:
-        to, channel = f" to=functions.{name}", f"{_CHANNEL}commentary"
+        to, channel = f" {_TO}{name}", f"{_CHANNEL}commentary"
         headers = (
             lark.text(f"{address}{kind}{_BODY}")
             for address in (channel + to, to + channel)
@@ -82,6 +82,7 @@ class GptOss(ChatFormat):
 
 GPT_OSS = GptOss(
     signs=(_CHANNEL, _BODY),
+    opener=_TO,
     think_opener=f"{_CHANNEL}analysis{_BODY}",
     think_closer=_END,
     ends=_ENDS[1:],

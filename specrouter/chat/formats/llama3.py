@@ -45,5 +45,6 @@ LLAMA3 = Llama3(
     others=(_TAG,),
     ends=("<|eom_id|>",),
     parallel=False,
+    calls_apart=True,
     key="parameters",
 )

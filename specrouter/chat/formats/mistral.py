@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 
 from specrouter.chat.cursor import Reading
-from specrouter.chat.formats.format import Message
+from specrouter.chat.formats.format import Message, Messages
 from specrouter.chat.formats.json_calls import JsonCalls
 from specrouter.chat.reader import Reader
 from specrouter.sampling.json_schema import Schema
@@ -17,11 +17,11 @@ _ID = "[a-zA-Z0-9]{9}"  # Some of its templates refuse any other.
 
 @dataclass(frozen=True, kw_only=True)
 class Mistral(JsonCalls):
-    def fit(self, message: Message) -> Message:
+    def fit(self, message: Message) -> Messages:
         if message["role"] == "tool":
-            return message | {"tool_call_id": _short(message["tool_call_id"])}
+            return [message | {"tool_call_id": _short(message["tool_call_id"])}]
         calls = [call | {"id": _short(call["id"])} for call in message.get("tool_calls", ())]
-        return message | {"tool_calls": calls} if calls else message
+        return [message | {"tool_calls": calls} if calls else message]
 
     def read_calls(self, reader: Reader) -> Reading[bool]:
         yield from reader.skip(" ")

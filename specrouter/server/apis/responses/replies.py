@@ -1,5 +1,6 @@
 """The JSON of a response, whole or as events."""
 
+import json
 import time
 from collections.abc import Sequence
 from itertools import count
@@ -15,6 +16,7 @@ from specrouter.server.dialects import Json
 _IDS = {"thinking": "rs_", "text": "msg_", "call": "fc_"}
 _STREAMS = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "user"}
+_ECHOED_AS_GIVEN = {"tools", "tool_choice", "text"}
 
 
 class ResponsesReply(BlockReply):
@@ -28,9 +30,8 @@ class ResponsesReply(BlockReply):
     ) -> None:
         super().__init__(request, parser, body.shows_reasoning, warnings)
         self._numbers = count()
-        given = body.model_dump(
-            mode="json", include={"tools", "tool_choice", "text"}, by_alias=True, exclude_unset=True
-        )
+        asked = body.model_dump(include=_ECHOED_AS_GIVEN, by_alias=True, exclude_unset=True)
+        given = json.loads(json.dumps(asked), parse_constant=lambda _: None)  # JSON has no NaN.
         self._head = {
             "id": new_id("resp_"),
             "object": "response",
