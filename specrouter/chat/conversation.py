@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from specrouter.chat import history
@@ -19,6 +20,8 @@ from specrouter.models.tokenizer import Ending, Tokenizer
 
 log = logging.getLogger(__name__)
 
+_UNHEEDED = "reasoning: this model's chat template has no setting for it"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
@@ -30,6 +33,7 @@ class Conversation:
     think: bool | None = None  # The same, for a client that names no effort.
     continues: bool = False  # Whether the answer is more of the last message.
     opens_turn: bool = True
+    add_special_tokens: bool = False  # Beyond those that the template writes.
 
     def turn(self, tokenizer: Tokenizer, most: int) -> Turn:
         """Its prompt is whole or, if that has more than `most` tokens, only some more than that."""
@@ -47,19 +51,25 @@ class Conversation:
         messages, ending = self._ending(messages)
         messages = history.fitted(messages, tools, form, habits, told)
         tools = [] if told else tools
+        encode = partial(
+            tokenizer.encode_chat,
+            variables=variables,
+            most=most,
+            ending=ending,
+            spoken=(form.opener, form.closer) if told or not habits.calls else (),
+            add_special_tokens=self.add_special_tokens,
+        )
         try:
-            prompt = tokenizer.encode_chat(messages, variables, tools, most, ending)
+            prompt = encode(messages, tools=tools)
         except RequestError:
-            messages, tools = history.strictly_fitted(messages, habits), list(map(_full, tools))
-            prompt = tokenizer.encode_chat(messages, variables, tools, most, ending)
+            messages = history.strictly_fitted(messages, habits)
+            prompt = encode(messages, tools=list(map(_full, tools)))
 
         stage = _stage(form, ending, messages[-1], tail_of(tokenizer, prompt))
         if stage == "thinking" and ending == "turn" and variables.get("enable_thinking") is False:
             prompt += tokenizer.encode(f"{form.think_closer}\n\n", most, False)
             stage, heeded = "start", True
-        warnings = (
-            () if heeded else ("reasoning: this model's chat template has no setting for it",)
-        )
+        warnings = () if heeded else (_UNHEEDED,)
         return Turn(tokenizer, prompt, form, stage, self.calling, description, warnings)
 
     def _format(
@@ -93,9 +103,7 @@ class Conversation:
             return messages, "turn" if self.opens_turn else "nothing"
         last = messages[-1]
         if last["role"] != "assistant" or "tool_calls" in last:
-            raise RequestError(
-                "only an assistant's message with no calls can be continued", "messages"
-            )
+            raise RequestError("only an assistant's text can be continued", "messages")
         if last["content"] or "reasoning_content" in last:
             return messages, "content" if last["content"] else "reasoning_content"
         return messages[:-1] or messages, "turn"

@@ -24,20 +24,17 @@ class Description:
         written = json.dumps(self.fields, ensure_ascii=False)
         self.text = written.replace("\\", "")  # It holds every marker, as it is spelt.
         self.openers = [text for field in self.fields.values() if (text := _fixed(field, "open"))]
+        self._thinking: Any = next(filter(None, map(self.fields.get, REASONING_FIELDS)), {})
 
     def agrees_with(self, form: ChatFormat) -> bool:
-        thinks = any(name in self.fields for name in REASONING_FIELDS)
-        return form.opener in self.text and (not thinks or form.think_closer in self.text)
+        return form.opener in self.text and (not self._thinking or form.think_closer in self.text)
 
     def with_thinking(self, form: ChatFormat) -> ChatFormat:
         """The format with this checkpoint's markers of thinking, where those are fixed text."""
-        field: Mapping[str, Any] = next(
-            (self.fields[name] for name in REASONING_FIELDS if name in self.fields), {}
-        )
-        opener, closer = (_fixed(field, side) for side in ("open", "close"))
-        return (
-            replace(form, think_opener=opener, think_closer=closer) if opener and closer else form
-        )
+        opener, closer = (_fixed(self._thinking, side) for side in ("open", "close"))
+        if not (opener and closer):
+            return form
+        return replace(form, think_opener=opener, think_closer=closer)
 
 
 class DescribedParser:

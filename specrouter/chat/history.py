@@ -25,9 +25,8 @@ def plain(messages: Sequence[Any]) -> Messages:
         own = {k: v for k, v in message.items() if v is not None and k not in REASONING_FIELDS}
         own["role"] = {"developer": "system", "function": "tool"}.get(own["role"], own["role"])
         own["content"] = _text(own.get("content", ""))
-        if thought := next(
-            (t for k in REASONING_FIELDS if isinstance(t := message.get(k), str)), ""
-        ):
+        thoughts = (each for each in map(message.get, REASONING_FIELDS) if isinstance(each, str))
+        if thought := next(filter(None, thoughts), ""):
             own["reasoning_content"] = thought
         if calls := own.pop("tool_calls", None):
             own["tool_calls"] = [_call(c, f"call_{len(result)}_{i}") for i, c in enumerate(calls)]
@@ -70,9 +69,8 @@ def strictly_fitted(messages: Messages, habits: Habits) -> Messages:
         if role != "tool":
             turn = _merged(run)
             calls = [_with_object(call) for each in run for call in each.get("tool_calls", ())]
-            run = [
-                turn | ({"tool_calls": calls} if calls else {"content": turn["content"] or _FILLER})
-            ]
+            filled = {"tool_calls": calls} if calls else {"content": turn["content"] or _FILLER}
+            run = [turn | filled]
         result += run
     return _with_a_user(result)
 
@@ -81,12 +79,8 @@ def _one_call_a_turn(messages: Messages) -> Messages:
     """A turn of several calls becomes a turn for each, followed by its result."""
     result, waiting = Messages(), dict[str, Any]()
     for message in messages:
-        if (
-            call := waiting.pop(message["tool_call_id"], None)
-            if message["role"] == "tool"
-            else None
-        ):
-            if "tool_calls" in result[-1]:
+        if message["role"] == "tool" and (call := waiting.pop(message["tool_call_id"], None)):
+            if "tool_calls" in result[-1]:  # The first result need not be for the first call.
                 result[-1] = result[-1] | {"tool_calls": [call]}
             else:
                 result.append({"role": "assistant", "content": "", "tool_calls": [call]})
@@ -126,11 +120,9 @@ def _one_system(messages: Messages, allowed: bool) -> Messages:
     """The leading system messages as one, if that is `allowed`. Any other joins a user's turn."""
     leading = _leading_system(messages) if allowed else []
     result = [_merged(leading)] if leading else []
-    for spoken, group in groupby(
-        messages[len(leading) :], lambda m: m["role"] in ("user", "system")
-    ):
+    for _, group in groupby(messages[len(leading) :], lambda m: m["role"] in ("user", "system")):
         run = list(group)
-        joins = spoken and any(message["role"] == "system" for message in run)
+        joins = any(message["role"] == "system" for message in run)
         result += [_merged(run) | {"role": "user"}] if joins else run
     return result
 
@@ -153,10 +145,9 @@ def _call(call: Any, spare_id: str) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError("each of tool_calls needs a function with a name", "messages")
     arguments = function.get("arguments")
-    with suppress(TypeError, ValueError, RecursionError):
-        arguments = (
-            json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-        )
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = json.loads(arguments.strip() or "{}")
     own = {"name": function["name"], "arguments": {} if arguments is None else arguments}
     return {"id": str(call.get("id") or spare_id), "type": "function", "function": own}
 

@@ -30,8 +30,9 @@ class FormatParser:
 class AnswerFinder:
     """Finds where the thinking, and the markup around it, end. Stop strings count from there."""
 
-    def __init__(self, parser: Parser) -> None:
+    def __init__(self, parser: Parser, opener: str) -> None:
         self._parser = parser
+        self._opener = opener or "{"  # Of a call.
         self._undecided = ""
 
     def split(self, fresh: str, last: bool) -> tuple[str, str | None]:
@@ -41,6 +42,6 @@ class AnswerFinder:
         if all(isinstance(event, Reasoning) for event in events):
             self._undecided = "" if events else text
             return text if events else "", None
-        said = next((event.text for event in events if isinstance(event, Text)), "")
-        start = text.rfind(said) if said in text else len(text)
-        return text[:start], text[start:]
+        first = next(event for event in events if not isinstance(event, Reasoning))
+        start = text.rfind(first.text) if isinstance(first, Text) else text.find(self._opener)
+        return (text[:start], text[start:]) if start >= 0 else (text, "")

@@ -70,7 +70,7 @@ class Turn:
         return DescribedParser(self.description, self._prompt_text, tools, self.format, reader)
 
     def answer_finder(self) -> AnswerFinder:
-        return AnswerFinder(self.parser())
+        return AnswerFinder(self.parser(), self.format.opener)
 
     def is_spelt_by(self, grammar: str) -> bool:
         """Whether a client's grammar has the model's markup in it, and so is for all the output."""

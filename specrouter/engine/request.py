@@ -131,7 +131,8 @@ class Output:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     # For each token: the level that proposed it, and the part of `text` that it released.
     proposers: list[tuple[str, str]] = field(default_factory=list)
-    cached_tokens: int = 0  # In the first piece: those of the prompt that were not computed again.
+    # In the first piece: the prompt's tokens that were not computed again.
+    cached_tokens: int = field(default=0, compare=False)
     stop_string: str | None = None  # In the last: the one that ended the answer.
 
     @staticmethod

@@ -9,6 +9,8 @@ from typing import Any
 
 SEAM = "zq7Jx0Vk9w"  # Letters and digits, which no filter of a template escapes.
 
+Guard = Callable[[str], str]
+
 
 def prepare(backend: Any, template: str) -> dict[int, str]:
     """Readies a Rust tokenizer for seams, and returns its markers by id.
@@ -32,7 +34,7 @@ def prepare(backend: Any, template: str) -> dict[int, str]:
     return {index: token.content for index, token in markers.items()}
 
 
-def split_markers(markers: Collection[str]) -> Callable[[str], str]:
+def split_markers(markers: Collection[str]) -> Guard:
     """Puts a seam inside each of these markers."""
 
     def split(text: str) -> str:
@@ -43,10 +45,22 @@ def split_markers(markers: Collection[str]) -> Callable[[str], str]:
     return split
 
 
-def split_beginnings(markers: Collection[str]) -> Callable[[str], str]:
+def split_beginnings(markers: Collection[str]) -> Guard:
     """Puts a seam wherever one of these markers might begin."""
     table = {ord(marker[0]): marker[0] + SEAM for marker in markers}
     return lambda text: text.translate(table)
+
+
+def sparing(guard: Guard, markers: Collection[str]) -> Guard:
+    """The guard, but for these markers."""
+
+    def spare(text: str) -> str:
+        text = guard(text)
+        for marker in markers:
+            text = text.replace(guard(marker), marker)
+        return text
+
+    return spare
 
 
 def whole_characters(text: str) -> str:

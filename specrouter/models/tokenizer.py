@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -74,18 +74,22 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         most: int = 2**40,
         ending: Ending = "turn",
+        spoken: Collection[str] = (),
+        add_special_tokens: bool = False,
     ) -> list[int]:
-        """As `encode`. Only the markers that the template itself writes become control tokens."""
+        """As `encode`. Only the markers that the template itself writes become control tokens,
+        and in an assistant's text those that are `spoken`."""
         text = self.render_chat(messages, variables, tools, ending)
-        tokens = self.encode(text, most, False, "messages")
+        tokens = self.encode(text, most, add_special_tokens, "messages")
         if len(tokens) > most:
             return tokens
         found = {token: self._markers[token] for token in self._markers.keys() & tokens}
         # Markers that are not special, such as <think>, are part of what the model itself says.
-        special = [marker for token, marker in found.items() if token in self.special]
+        said = {m for token, m in found.items() if token not in self.special or m in spoken}
 
-        def guarded(guard: Callable[[list[str]], Callable[[str], str]]) -> str:
-            own, theirs = guard(special), guard(list(found.values()))
+        def guarded(guard: Callable[[Collection[str]], markers.Guard]) -> str:
+            theirs = guard(found.values())
+            own = markers.sparing(theirs, said)
             parts: list[Any] = [
                 [
                     markers.each_text(m, own if m.get("role") == "assistant" else theirs)
@@ -103,7 +107,7 @@ class Tokenizer:
             map(guarded, (markers.split_markers, markers.split_beginnings)),
             key=lambda rendered: sum(map(rendered.count, found.values())),
         )
-        return tokens if safe == text else self.encode(safe, most, False, "messages")
+        return tokens if safe == text else self.encode(safe, most, add_special_tokens, "messages")
 
     def render_chat(
         self,

@@ -41,9 +41,7 @@ class Access:
         # A web page can point its own name at this machine, but cannot forge the Host header.
         if local and not _is_loopback(name := _name_in(host)):
             if name not in map(_name_in, self.hosts):
-                return error_response(
-                    403, "this server does not answer to that Host; see --allow-host"
-                )
+                return error_response(403, "that Host is not answered here; see --allow-host")
             local = False  # It has come through a proxy.
         if path in OPEN_PATHS:
             return None
@@ -82,10 +80,8 @@ class Gate:
 
 def _valid(sent: Sequence[str], keys: Sequence[str | None]) -> str:
     """The first key sent that is one of these, if any is. A client may fill in both headers."""
-    pairs = ((own, key) for own in sent for key in keys if key)
-    return next(
-        (k for own, k in pairs if secrets.compare_digest(own.encode("latin-1"), k.encode())), ""
-    )
+    pairs = ((own.encode("latin-1"), key) for own in sent for key in keys if key)
+    return next((key for own, key in pairs if secrets.compare_digest(own, key.encode())), "")
 
 
 def _name_in(host: str) -> str:

@@ -121,6 +121,15 @@ def test_a_schema_and_a_stop_string_apply_to_the_answer_and_not_to_the_thinking(
     assert read(turn, stopping, pool.tokenizer.encode(words)) == (thought, '{"', [])
 
 
+@each_marking
+def test_a_stop_string_counts_in_a_call_that_begins_the_answer(markers):
+    pool = pool_for("qwen3", markers)
+    turn, words = asking(pool), as_written(pool, answered(CALLS, thought="Hm."))
+    for stop, calls in (("<tool_call>", 0), ("</tool_call>", 1)):
+        found = read(turn, check_request(pool, turn, stop=stop), pool.tokenizer.encode(words))
+        assert (found[:2], len(found[2])) == (("Hm.", ""), calls)
+
+
 def test_llama_may_choose_between_a_call_and_json():
     pool = pool_for("llama3_1")
     request = check_request(

@@ -68,6 +68,7 @@ class TemplateBody(Body):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Reasoning()
     include_reasoning: bool = True
@@ -124,4 +125,5 @@ def conversation_of(
         think=think if body.reasoning.enabled is None else body.reasoning.enabled,
         continues=continues if body.continue_final_message is None else body.continue_final_message,
         opens_turn=body.add_generation_prompt is not False,
+        add_special_tokens=bool(body.add_special_tokens),
     )

@@ -26,6 +26,7 @@ _ALIASES = {
     "stop_sequences": "stop",
 }
 _SHAPES: dict[str, Kind] = {**GUIDED, "json_schema": "json", "grammar": "grammar"}
+_BUDGETS = ("thinking_token_budget", "reasoning_budget", "thinking_budget_tokens")
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 # Fields that shape a prompt or an answer, for the routes that do not have them. Each has the values
@@ -46,7 +47,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("structural_tag", "guided_whitespace_pattern", "watermarking"), ()),
     "return_tokens_as_token_ids": (),
     "add_generation_prompt": (True,),
-    **dict.fromkeys(("thinking_token_budget", "reasoning_budget", "thinking_budget_tokens"), (-1,)),
+    **dict.fromkeys(_BUDGETS, (-1,)),
     # llama.cpp's
     **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability"), ()),
     **dict.fromkeys(("n_probs", "n_indent", "samplers", "lora", "grammar_lazy"), ()),
@@ -55,7 +56,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "reasoning_format": ("auto", "deepseek"),
     "parse_tool_calls": (True,),
 }
-_ZERO_ASKS = {"logprobs", "prompt_logprobs", "thinking_token_budget", "reasoning_budget"}
+_ZERO_ASKS = {"logprobs", "prompt_logprobs", *_BUDGETS}
 
 
 def refuse_unsupported(body: Body, among: Collection[str] = _UNSUPPORTED) -> None:

@@ -64,7 +64,8 @@ def tokenizer_routes(service: Service) -> APIRouter:
         if body.messages and body.prompt is None:
             tokens = service.tokens_of(conversation_of(body, body.messages))
         elif body.prompt is not None and not (body.messages or body.tools):
-            tokens = service.countable(tokenizer.encode(body.prompt, most, body.add_special_tokens))
+            added = body.add_special_tokens is not False
+            tokens = service.countable(tokenizer.encode(body.prompt, most, added))
         else:
             raise RequestError("give either prompt, or messages and any tools", "prompt")
         return AsciiJSON({"count": len(tokens), "max_model_len": pool.context, "tokens": tokens})

@@ -102,7 +102,6 @@ class TokenizeBody(ToolsBody):
 
     prompt: str | None = None
     messages: Messages | None = None
-    add_special_tokens: bool = True
 
 
 class DetokenizeBody(Body):

@@ -91,7 +91,7 @@ class TextOptions(Body):
 
 class InputBody(TemplateBody):
     model: str | None = None
-    input: str | Annotated[List[Item], Field(max_length=MAX_MESSAGES)] = []
+    input: str | Annotated[List[Item], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     tools: List[FlatTool] = []
     tool_choice: Mode | FlatTool | FlatSubset = "auto"
