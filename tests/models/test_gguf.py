@@ -11,9 +11,10 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from specrouter import SetupError, SpecRouter
+from specrouter import Options, SetupError, SpecRouter
 from specrouter.backends.opening import open_pool
 from specrouter.intake.checks import build_request
+from specrouter.intake.sampling import sampling_defaults
 from specrouter.memo import Memo
 from specrouter.models import machine
 from specrouter.models.pool_file import choose_pool, read_pool
@@ -314,3 +315,11 @@ def test_a_header_with_random_damage_runs_or_is_refused(files, tmp_path):
         except SetupError:
             outcomes.add("refused")
     assert outcomes == {(1, tiny.VOCABULARY), "refused"}
+
+
+def test_a_files_sampling_settings_are_the_defaults_if_they_are_valid(tmp_path):
+    stored = {"temp": 0.7, "top_k": 20, "top_p": 7.0, "penalty_repeat": 1.05, "sequence": "a;b"}
+    metadata = {f"general.sampling.{name}": value for name, value in stored.items()}
+    ggufs.write(tmp_path / "model.gguf", tiny.model(), metadata=metadata)
+    defaults = sampling_defaults(tiny.pool_of(tmp_path / "model.gguf"), Options())
+    assert defaults == {"temperature": 0.7, "top_k": 20, "repetition_penalty": 1.05}
