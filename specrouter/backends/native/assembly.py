@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from specrouter.backends.coverage import ACTIVATIONS
 from specrouter.backends.native import _core
-from specrouter.backends.native.support import ACTIVATIONS
 from specrouter.backends.native.weights import Weights
 from specrouter.models.architecture import (
     Architecture,
