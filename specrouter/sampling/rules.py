@@ -51,13 +51,16 @@ class SharedNoise:
     def forget(self, committed: int) -> None:
         self._noise = {key: noise for key, noise in self._noise.items() if key[0] >= committed}
 
+    def key(self, position: int) -> int:
+        return key_of(*self._stream, position)
+
     def _noisy(self, scores: Array, positions: list[int]) -> Array:
         if self._sampling.greedy:
             return scores
         keys = [(position, scores.device) for position in positions]
         for key in keys:
             if key not in self._noise:
-                self._noise[key] = gumbel(key_of(*self._stream, key[0]), scores[0])
+                self._noise[key] = gumbel(self.key(key[0]), scores[0])
         noisy = namespace(scores).stack([self._noise[key] for key in keys])
         noisy += scores
         return noisy
