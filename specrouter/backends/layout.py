@@ -5,6 +5,8 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 
+from specrouter.backends.cards import Card
+from specrouter.backends.coverage import uncovered
 from specrouter.backends.kv_plan import KvPlan, KvPlanner
 from specrouter.backends.native.support import obstacle
 from specrouter.errors import SetupError
@@ -21,6 +23,13 @@ _CPU_WORKING_MEMORY, _GPU_WORKING_MEMORY = 256 << 20, 2 << 30  # Activations, lo
 # gains under a tenth.
 _PAYS = 0.7
 _FEWEST_GPU_TOKENS = 4096  # A GPU is chosen for a model only if it holds this much of its KV too.
+# What each back end makes of a quantisation. torchao has no int6, and its quantised products do not
+# make a small drafter faster. On a GPU, int6 takes as many instructions to unpack as int8.
+_INSTEAD = {
+    "native": {"auto": "int6"},
+    "triton": {"auto": "int8"},
+    "torch": {"auto": "none", "int6": "int8"},
+}
 
 
 class Layout:
@@ -32,8 +41,9 @@ class Layout:
         sources: Mapping[str, Source],
         free: Mapping[str, int],
         backend: str = "auto",
-        distrusted: Container[str] = (),
+        distrusted: Mapping[tuple[str, str], str] | None = None,
         hub_kernels: bool = True,
+        cards: Mapping[str, Card] | None = None,
     ) -> None:
         self._free = free
         self._room = {device: float(size - _working(device)) for device, size in free.items()}
@@ -41,7 +51,8 @@ class Layout:
         self._sources = sources
         self._backend = backend
         self._hub_kernels = hub_kernels
-        self._distrusted = distrusted  # Models that failed their check on the native back end.
+        self._distrusted = distrusted or {}  # Why a model failed its check on a back end.
+        self._cards = cards or {}
 
         target = self._place(pool.target)
         drafters: list[Placement] = []
@@ -64,28 +75,49 @@ class Layout:
         if (source.quantised or source.in_blocks) and spec.quantization not in ("none", "auto"):
             raise SetupError(f"{spec.model} is already quantised; leave its quantization out")
         wanted = spec.backend if spec.backend != "auto" else self._backend
-        on_torch = _decided(spec, source, "torch")
-        on_torch = replace(on_torch, widened=self._is_widened(source, self._gpus))
         if spec.device != "auto":
             devices = [self._known(device) for device in spec.device.split(",")]
         else:
-            devices = ["cpu"] if wanted == "native" else self._choose_devices(on_torch, near)
+            devices = ["cpu"] if wanted == "native" else self._choose_devices(spec, wanted, near)
 
-        why_not = obstacle(source, spec.dtype)
-        if devices != ["cpu"]:
-            why_not = f"it is on {spec.device}"
-        elif spec.name in self._distrusted:
-            why_not = "its logits there differ from transformers'"
-        if wanted == "native" and why_not:
-            raise SetupError(f"{spec.name} cannot run natively: {why_not}; use the torch back end")
-        if wanted == "auto" and why_not and devices == ["cpu"]:
-            log.info("%s runs on torch, several times slower on a CPU: %s", spec.name, why_not)
-        chosen = on_torch if wanted == "torch" or why_not else _decided(spec, source, "native")
-        chosen = replace(chosen, widened=self._is_widened(source, devices))
+        why_not = self._obstacle(spec, own := _own_backend(wanted, devices), devices)
+        if wanted == own and why_not:
+            how = "natively" if own == "native" else "on Triton"
+            raise SetupError(f"{spec.name} cannot run {how}: {why_not}; use the torch back end")
+        if wanted == "auto" and why_not:
+            slower = ", several times slower on a CPU" * (devices == ["cpu"])
+            log.info("%s runs on torch%s: %s", spec.name, slower, why_not)
+        chosen = self._on(spec, wanted, devices)
+        # A drafter that the kernels failed must not stop the start.
+        if _lacks_torchao(chosen) and near and (spec.name, "triton") in self._distrusted:
+            return self._place(replace(spec, quantization="none"), near)
         if _lacks_torchao(chosen):
             raise SetupError(f"quantising {spec.name} on torch needs torchao; pip install torchao")
         rooms = {device: max(self._room[device], 1) for device in devices}
         return self._take(chosen, {d: room / sum(rooms.values()) for d, room in rooms.items()})
+
+    def _on(self, spec: ModelSpec, wanted: str, devices: list[str]) -> Placement:
+        """How the model would run there."""
+        source, own = self._sources[spec.model], _own_backend(wanted, devices)
+        backend = "torch" if wanted == "torch" or self._obstacle(spec, own, devices) else own
+        lacking = not all(self._cards.get(device, Card()).bfloat16 for device in devices)
+        if lacking and spec.dtype == "auto" and source.dtype == "bfloat16":
+            overflows = source.architecture.family.startswith("gemma")
+            spec = replace(spec, dtype="float32" if overflows else "float16")
+        return replace(_decided(spec, source, backend), widened=self._is_widened(source, devices))
+
+    def _obstacle(self, spec: ModelSpec, backend: str, devices: list[str]) -> str | None:
+        """Why one of our own back ends cannot run the model there, if it cannot."""
+        source = self._sources[spec.model]
+        if backend == "native":
+            why_not = (
+                obstacle(source, spec.dtype) if devices == ["cpu"] else f"it is on {spec.device}"
+            )
+        elif devices[1:]:
+            why_not = "it is spread over several devices"
+        else:
+            why_not = self._cards.get(devices[0], Card()).obstacle or uncovered(source)
+        return why_not or self._distrusted.get((spec.name, backend))
 
     def _is_widened(self, source: Source, devices: list[str]) -> bool:
         if source.quantised not in WIDENABLE:
@@ -94,19 +126,22 @@ class Layout:
         able = devices and all(machine.capability(device) >= least for device in devices)
         return not (able and self._hub_kernels and find_spec("kernels"))
 
-    def _choose_devices(self, placement: Placement, near: Container[str]) -> list[str]:
+    def _choose_devices(self, spec: ModelSpec, wanted: str, near: Container[str]) -> list[str]:
         """One GPU, the target's if it has room; else all of them for a target; else the CPU."""
-        pages = _FEWEST_GPU_TOKENS // PAGE_SIZE
-        bound = placement.bound
-        near_pages, states = (min(pages, bound.pages), bound.states) if bound else (0, 0)
-        need = placement.held_bytes + placement.memory_bytes(Capacity(pages, near_pages, states))
-        if fitting := [gpu for gpu in self._gpus if self._room[gpu] >= need]:
+
+        def need(devices: list[str]) -> float:
+            placement, pages = self._on(spec, wanted, devices), _FEWEST_GPU_TOKENS // PAGE_SIZE
+            bound = placement.bound
+            others = (min(pages, bound.pages), bound.states) if bound else (0, 0)
+            return placement.held_bytes + placement.memory_bytes(Capacity(pages, *others))
+
+        if fitting := [gpu for gpu in self._gpus if self._room[gpu] >= need([gpu])]:
             return [max(fitting, key=lambda gpu: (gpu in near, self._room[gpu]))]
         useful = [gpu for gpu in self._gpus if self._room[gpu] > 0]
-        if not near and sum(self._room[gpu] for gpu in useful) >= need:
+        if useful and not near and sum(self._room[gpu] for gpu in useful) >= need(useful):
             return useful
         if self._gpus:
-            name, size = placement.spec.name, need / 1e9
+            name, size = spec.name, need(self._gpus[:1]) / 1e9
             log.warning("%s runs on the CPU: no GPU has the %.1f GB that it needs", name, size)
         return ["cpu"]
 
@@ -120,23 +155,13 @@ class Layout:
         if spec.automatic and drafter.read_bytes > _PAYS * target.read_bytes:
             log.info("Leaving out %s: it would be too near the target's size to pay", spec.name)
             return None
-        if target.spec.backend == "torch":
-            why_not = None
-            if len(target.shares) > 1 or target.source.quantised:
-                why_not = "the target is spread over several devices, or already quantised"
-            elif target.device == "cpu" and drafter.spec.quantization != "none":
-                why_not = "on a CPU, torch runs quantised weights slower than whole ones"
-            elif drafter.spec.quantization == "int4" and drafter.spec.dtype != "bfloat16":
-                why_not = "torch's int4 kernel needs bfloat16"
-            elif drafter.read_bytes > 0.8 * target.read_bytes:
-                why_not = "it would be nearly as large as the target"
-            elif _lacks_torchao(drafter):
-                why_not = "it needs torchao (pip install torchao)"
-            elif drafter.held_bytes > self._room[target.device] / 2:
-                why_not = f"{target.device} has too little memory left"
-            if why_not:
-                log.warning("Leaving out %s: %s", spec.name, why_not)
-                return None
+        why_not = _torch_obstacle(drafter, target) if target.spec.backend == "torch" else None
+        on_device = not why_not and target.spec.backend != "native"
+        if on_device and drafter.held_bytes > self._room[target.device] / 2:
+            why_not = f"{target.device} has too little memory left"
+        if why_not:
+            log.warning("Leaving out %s: %s", spec.name, why_not)
+            return None
         return self._take(drafter, target.shares)
 
     def _take(self, placement: Placement, shares: Mapping[str, float]) -> Placement:
@@ -153,9 +178,28 @@ class Layout:
         return name
 
 
+def _own_backend(wanted: str, devices: list[str]) -> str:
+    """The one of ours that would run a model there."""
+    if wanted in ("native", "triton"):
+        return wanted
+    return "native" if devices == ["cpu"] else "triton"
+
+
+def _torch_obstacle(drafter: Placement, target: Placement) -> str | None:
+    """Why a drafter cannot usefully be made from a target that runs on torch."""
+    if len(target.shares) > 1 or target.source.quantised:
+        return "the target is spread over several devices, or already quantised"
+    if target.device == "cpu" and drafter.spec.quantization != "none":
+        return "on a CPU, torch runs quantised weights slower than whole ones"
+    if drafter.spec.quantization == "int4" and drafter.spec.dtype != "bfloat16":
+        return "torch's int4 kernel needs bfloat16"
+    if drafter.read_bytes > 0.8 * target.read_bytes:
+        return "it would be nearly as large as the target"
+    return "it needs torchao (pip install torchao)" if _lacks_torchao(drafter) else None
+
+
 def _decided(spec: ModelSpec, source: Source, backend: str) -> Placement:
-    # torchao has no int6, and its quantised products do not make a small drafter faster.
-    instead = {"auto": "int6"} if backend == "native" else {"auto": "none", "int6": "int8"}
+    instead = dict(_INSTEAD[backend])
     if source.in_blocks and not spec.from_target:
         instead["auto"] = "none"
     quantization = instead.get(spec.quantization, spec.quantization)

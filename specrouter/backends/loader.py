@@ -8,8 +8,9 @@ from typing import Any
 from specrouter.backends import trust
 from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.native.support import is_built
-from specrouter.errors import SetupError
+from specrouter.errors import SetupError, first_line, is_out_of_memory
 from specrouter.memo import Memo, stamps
+from specrouter.models import machine
 from specrouter.models.executor import Capacity, Executor
 from specrouter.models.placement import Placement
 from specrouter.models.sources.source import WIDENABLE
@@ -21,7 +22,11 @@ _NOISY = ("torchao", "torch.utils._pytree", "transformers")
 
 
 class Distrusted(Exception):
-    """The native executor's logits for the named model are not transformers'."""
+    """One of our own back ends failed its check on a model, which another must run."""
+
+    def __init__(self, placement: Placement, cause: str) -> None:
+        super().__init__(cause)
+        self.model, self.backend = placement.spec.name, placement.spec.backend
 
 
 class Loader:
@@ -42,9 +47,9 @@ class Loader:
             spec = placement.spec
             log.info("Loading %s: %s", spec.name, placement)
             target = executors[placements[-1].spec.name] if spec.from_target else None
-            build = self._native if spec.backend == "native" else self._torch
-            pages, near, states = kv.capacity(spec.name)
-            capacity = Capacity(max(pages, len(trust.PAGES)), max(near, len(trust.PAGES)), states)
+            build = {"native": self._native, "triton": self._triton}.get(spec.backend, self._torch)
+            (pages, near, states), least = kv.capacity(spec.name), trust.pages_needed(spec.backend)
+            capacity = Capacity(max(pages, least), max(near, least), states)
             try:
                 with _quiet():
                     executors[spec.name] = build(placement, capacity, target)
@@ -62,8 +67,8 @@ class Loader:
         return executors
 
     def _torch(self, placement: Placement, capacity: Capacity, target: Any) -> Executor:
+        from specrouter.backends.kv_store import KvMemory
         from specrouter.backends.transformers.executor import TorchExecutor
-        from specrouter.backends.transformers.kv_store import KvMemory
 
         if placement.source.quantised in WIDENABLE and not placement.widened:
             log.warning(
@@ -73,6 +78,44 @@ class Loader:
             )
         self._start_torch()
         return TorchExecutor(placement, target.memory if target else KvMemory(capacity))
+
+    def _triton(self, placement: Placement, capacity: Capacity, target: Any) -> Executor:
+        self._start_torch()
+        try:
+            return self._proved(placement, capacity, target)
+        except (trust.BrokenWeights, Distrusted):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise SetupError(
+                    f"{placement.device} ran out of memory for {placement.spec.name}; "
+                    "lower --kv-memory"
+                ) from error
+            # Triton says what went wrong after the kernel's source, or in the error's cause.
+            cause = first_line(error.__cause__ or error)
+            raise (SetupError(cause) if target else Distrusted(placement, cause)) from error
+
+    def _proved(self, placement: Placement, capacity: Capacity, target: Any) -> Executor:
+        import torch
+        import triton
+
+        from specrouter.backends.graphs import cuda_recorder
+        from specrouter.backends.triton.executor import TritonExecutor
+
+        spec, source = placement.spec, placement.source
+        executor = target.derive(placement) if target else TritonExecutor.load(placement, capacity)
+        if not target:
+            weights = stamps(source.files), source.fingerprint, source.architecture.context
+            where = machine.device_name(placement.device), torch.__version__, triton.__version__
+            key = weights, spec.quantization, spec.dtype, where
+            self._memo.recall("check", key, lambda: self._check(executor, placement, trust.LONG))
+        elif not spec.layers:
+            ours, expected = (trust.our_logits(e.forward, source) for e in (executor, target))
+            if not trust.agree(ours, expected, spec.quantization.replace("none", spec.dtype)):
+                raise ValueError("its logits are far from the target's")
+        device = executor.weights.device
+        executor.settle(cuda_recorder(device) if device.type == "cuda" else None)
+        return executor
 
     def _native(self, placement: Placement, capacity: Capacity, target: Any) -> Executor:
         from specrouter.backends.native.executor import NativeExecutor
@@ -87,21 +130,21 @@ class Loader:
         self._memo.recall("check", key, lambda: self._check(executor, placement))
         return executor
 
-    def _check(self, executor: Executor, placement: Placement) -> bool:
+    def _check(self, executor: Executor, placement: Placement, count: int = trust.SHORT) -> bool:
         """A failure is raised, so that it is never remembered."""
         from specrouter.backends.transformers.streaming import streaming_model
 
         spec, source = placement.spec, placement.source
         log.info("Checking %s against transformers, once", spec.name)
         self._start_torch()
-        stock = trust.stock_logits(streaming_model(source), source)
+        stock = trust.stock_logits(streaming_model(source), source, count)
         # Products with GGUF's blocks round their inputs as those with int8 do.
         stored = "int8" if source.in_blocks else spec.dtype
         if source.expert_parameters and not source.in_blocks:
             stored = "bfloat16"  # Any rounding can tip a near-tie between two experts.
         precision = stored if spec.quantization == "none" else spec.quantization
-        if not trust.agree(trust.our_logits(executor.forward, source), stock, precision):
-            raise Distrusted(spec.name)
+        if not trust.agree(trust.our_logits(executor.forward, source, count), stock, precision):
+            raise Distrusted(placement, "its logits there differ from transformers'")
         return True
 
     def _start_torch(self) -> None:

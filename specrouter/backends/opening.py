@@ -1,10 +1,12 @@
 """Makes a loaded pool of its description."""
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from specrouter.backends.cards import cards_of
 from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.layout import Layout, check_downloads
 from specrouter.backends.loader import Distrusted, Loader
@@ -56,10 +58,11 @@ def open_pool(
         )
     wanted = max_model_len or shape.context
 
-    free, distrusted = _free_memory(), set[str]()
+    free, distrusted = _free_memory(), dict[tuple[str, str], str]()
+    cards = cards_of(free)
 
     def lay_out(pool: PoolSpec) -> tuple[Layout, KvPlan]:
-        layout = Layout(pool, sources, free, backend, distrusted, hub_kernels)
+        layout = Layout(pool, sources, free, backend, distrusted, hub_kernels, cards)
         return layout, layout.plan_kv(wanted, kv_memory, fixed=bool(max_model_len))
 
     while True:
@@ -68,8 +71,10 @@ def open_pool(
             executors = loader.load(layout.placements, kv)
             break
         except Distrusted as error:
-            log.warning("%s failed its check on the native back end", error)
-            distrusted.add(str(error))
+            failed = error.model, error.backend
+            log.warning("%s failed its check on the %s back end: %s", *failed, error)
+            distrusted[failed] = str(error)
+        gc.collect()  # What was loaded so far may fill a GPU.
     models = {
         p.spec.name: Model(p, executors[p.spec.name], shape.vocabulary, bridges.get(p.spec.model))
         for p in layout.placements

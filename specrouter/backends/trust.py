@@ -1,17 +1,22 @@
-"""The check, at load, that an executor computes what stock transformers does."""
+"""The checks, at load, that an executor computes what stock transformers does, and always alike."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from specrouter.errors import SetupError
 from specrouter.models.arrays import to_host
-from specrouter.models.executor import PAGE_SIZE, Array, Span
+from specrouter.models.executor import PAGE_SIZE, Array, Near, Span
 from specrouter.models.sources.source import Source
 
-PAGES = [2, 0, 1]  # Those that a check writes to. Out of order, as a request's are.
-_TOKENS = 40  # So that the verification crosses from the second page into the third.
+_PAGES = [2, 0, 1, 4, 3]  # Those that a check writes to. Out of order, as a request's are.
+_FORK = len(_PAGES)
+SHORT = 40  # Tokens, so that the verification crosses from the second page into the third.
+LONG = (
+    80  # So that it crosses a split of the GPU's attention, and overfills a product's small tile.
+)
 # How far logits may lie from stock's, relative to their spread, by the coarser of two precisions.
 # Wrong weights, positions or state put them about 1 apart.
 _TOLERANCES = {
@@ -24,15 +29,22 @@ _TOLERANCES = {
 }
 
 
+Forward = Callable[[Sequence[Span]], Array]
+
+
+def pages_needed(backend: str) -> int:
+    return _FORK + 1 if backend == "triton" else -(-SHORT // PAGE_SIZE)
+
+
 class BrokenWeights(SetupError):
     """A model gives NaN or infinity whatever runs it."""
 
 
-def stock_logits(model: Any, source: Source) -> Array:
+def stock_logits(model: Any, source: Source, count: int = SHORT) -> Array:
     """What a transformers model gives for the rows that `our_logits` returns."""
     import torch
 
-    tokens, kept = _tokens(source)
+    tokens, kept = _tokens(source, count)
     with torch.inference_mode():
         given = torch.tensor([tokens], device=model.get_input_embeddings().weight.device)
         logits = model(given, use_cache=False).logits[0, kept:].float().cpu().numpy()
@@ -44,19 +56,37 @@ def stock_logits(model: Any, source: Source) -> Array:
     raise BrokenWeights(f"its numbers overflow in {model.dtype}; give it another dtype")
 
 
-def our_logits(forward: Callable[[Sequence[Span]], Array], source: Source) -> Array:
+def our_logits(forward: Forward, source: Source, count: int = SHORT) -> Array:
     """A prompt with a wrong end, a rollback, a verification and a single row."""
+    tokens, kept = _tokens(source, count)
+    _run(forward, _span((tokens[:kept] + tokens[:3])[: len(tokens)], 0, 0))
+    verified = _run(forward, _span(tokens[:-1], kept))
+    return np.concatenate([verified, _run(forward, _span(tokens, len(tokens) - 1))])
 
-    def run(tokens: list[int], start: int, wanted: int) -> Array:
-        places = list(range(start, start + len(tokens)))
-        slots = [PAGES[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in places]
-        pages = PAGES[: places[-1] // PAGE_SIZE + 1]
-        return to_host([forward([Span(tokens, places, slots, pages, wanted)])])[0]
 
-    tokens, kept = _tokens(source)
-    run((tokens[:kept] + tokens[:3])[: len(tokens)], 0, 0)
-    verified = run(tokens[kept:-1], kept, len(tokens) - 1 - kept)
-    return np.concatenate([verified, run(tokens[-1:], len(tokens) - 1, 1)])
+def whole_logits(forward: Forward, source: Source) -> Array:
+    """The rows that `pieced_logits` returns, from a single pass."""
+    tokens, kept = _tokens(source, LONG)
+    return _run(forward, _span(tokens, 0, len(tokens) - kept))
+
+
+def pieced_logits(forward: Forward, source: Source, recurrent: bool) -> Array:
+    """After a prompt with a wrong end: one row, a few, and the rest with the last on a fork.
+    A recurrent model goes on from a state."""
+    tokens, kept = _tokens(source, LONG)
+    last, base = len(tokens) - 1, kept // PAGE_SIZE * PAGE_SIZE * recurrent
+    prompt = _span(tokens[:kept] + tokens[: len(tokens) - kept], 0, 0)
+    _run(forward, prompt._replace(near=Near(_PAGES, into=0 if base else -1, settle=base)))
+
+    def going_on(span: Span) -> Span:
+        return span._replace(near=Near(span.pages, span.fork, 0 if base else -1, base))
+
+    ends = sorted({kept, min(kept + 1, last), max(kept, last - 7), last})
+    pieces = [[going_on(_span(tokens[:end], start))] for start, end in pairwise(ends)] or [[]]
+    pages = [*_PAGES[: last // PAGE_SIZE], _FORK]
+    fork = _span(tokens, last, pages=pages)._replace(fork=_PAGES[last // PAGE_SIZE])
+    pieces[-1].append(going_on(fork))
+    return np.concatenate([_run(forward, *spans) for spans in pieces])
 
 
 def agree(ours: Array, expected: Array, precision: str) -> bool:
@@ -64,8 +94,22 @@ def agree(ours: Array, expected: Array, precision: str) -> bool:
     return bool(error.mean() < _TOLERANCES[precision])
 
 
-def _tokens(source: Source) -> tuple[list[int], int]:
+def _span(
+    tokens: list[int], start: int, wanted: int | None = None, pages: list[int] = _PAGES
+) -> Span:
+    """Of the tokens from `start` on."""
+    places = list(range(start, len(tokens)))
+    slots = [pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in places]
+    own = pages[: (len(tokens) - 1) // PAGE_SIZE + 1]
+    return Span(tokens[start:], places, slots, own, len(places) if wanted is None else wanted)
+
+
+def _run(forward: Forward, *spans: Span) -> Array:
+    return to_host([forward(spans)])[0]
+
+
+def _tokens(source: Source, most: int) -> tuple[list[int], int]:
     """Low ids, on which models are steadiest, and how many of them are the prompt."""
-    count = max(2, min(_TOKENS, source.architecture.context))
+    count = max(2, min(most, source.architecture.context))
     common = min(source.architecture.vocabulary, 2000)
     return [common * (place + 2) // (count + 2) for place in range(count)], 3 * (count - 1) // 4

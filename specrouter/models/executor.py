@@ -65,3 +65,10 @@ class Executor(Protocol):
 
     def forward(self, spans: Sequence[Span]) -> Array:
         """Runs one pass over a ragged batch. Returns [wanted rows, in order][vocabulary]."""
+
+
+class DeviceExecutor(Executor, Protocol):
+    """One whose logits stay on an accelerator."""
+
+    def forward(self, spans: Sequence[Span], tokens: Array = None) -> Array:
+        """Any `tokens` are on the device too, and replace those of the first rows."""

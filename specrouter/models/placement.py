@@ -1,7 +1,9 @@
 """Where one model runs, and the memory that it takes there."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from specrouter.models.architecture import Attention, DeltaNet
 from specrouter.models.bound import Bound
@@ -10,6 +12,9 @@ from specrouter.models.pool_file import ModelSpec
 from specrouter.models.sources.source import BLOCKS, FLOATS, Source
 
 QUANTISED_BYTES = {"int8": 34 / 32, "int6": 26 / 32, "int4": 18 / 32}  # Per weight, with scales.
+# On Triton a level has at least four bits, and each group's step and minimum have sixteen.
+TRITON_BITS = BLOCKS | {"Q2_K": 6, "Q3_K": 5, "Q4_K": 5, "Q5_K": 6, "Q6_K": 7}
+TRITON_BITS |= dict.fromkeys(("IQ4_NL", "IQ4_XS"), 8.5)
 
 
 @dataclass(frozen=True)
@@ -60,10 +65,10 @@ class Placement:
     @property
     def held_bytes(self) -> float:
         """The memory that loading the model takes."""
-        quantised, native = self.spec.quantization != "none", self.spec.backend == "native"
-        if self.spec.from_target and native:
+        quantised, ours = self.spec.quantization != "none", self.spec.backend != "torch"
+        if self.spec.from_target and ours:
             return self._bytes(self._multiplied) if quantised else 0
-        own_embedding = not self.source.architecture.tied or (quantised and native)
+        own_embedding = not self.source.architecture.tied or (quantised and ours)
         tables = own_embedding * self._embedding + self.source.table_parameters
         return self._bytes(self._multiplied) + tables * self._weight_bytes
 
@@ -88,7 +93,7 @@ class Placement:
             precision = self.source.quantised + f" widened to {spec.dtype}" * self.widened
         elif spec.quantization == "none" and self.source.in_blocks:
             types = self.source.types
-            kept = spec.backend == "native"
+            kept = spec.backend != "torch"
             precision = " and ".join(
                 dtype if kept and dtype in BLOCKS | FLOATS else f"{dtype} widened"
                 for dtype in types
@@ -97,7 +102,7 @@ class Placement:
 
     def _bytes(self, parameters: float) -> float:
         each = QUANTISED_BYTES.get(self.spec.quantization, self._weight_bytes)
-        if self.spec.backend == "native" or self.spec.quantization == "none":
+        if self.spec.backend != "torch" or self.spec.quantization == "none":
             return parameters * each
         # torchao has wider scales, and leaves the head and any experts whole.
         small = self._multiplied - self._embedding - self.source.expert_parameters * self._depth
@@ -118,8 +123,12 @@ class Placement:
     def _item_bytes(self) -> int:
         return 4 if self.spec.dtype == "float32" else 2
 
-    @property
+    @cached_property
     def _weight_bytes(self) -> float:
+        if self.spec.backend == "triton":
+            tensors, whole = self.source.tensors.values(), 8 * self._item_bytes
+            sizes = (math.prod(t.shape) * TRITON_BITS.get(t.dtype, whole) for t in tensors)
+            return sum(sizes) / 8 / self.source.parameters
         if self.spec.backend == "native":
             return self.source.packed_bytes / self.source.parameters
         if self.source.quantised and not self.widened:

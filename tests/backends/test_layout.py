@@ -6,8 +6,10 @@ from accelerate.utils import check_device_map
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from specrouter import SetupError
+from specrouter.backends import cards
 from specrouter.backends.layout import Layout
 from specrouter.backends.transformers.loading import spread
+from specrouter.models import machine
 from specrouter.models.pool_file import ModelSpec, PoolSpec
 from specrouter.models.sources.safetensors import Safetensors
 from specrouter.models.sources.source import Tensor
@@ -41,10 +43,10 @@ def checkpoints(tmp_path_factory):
     return found
 
 
-def lay_out(checkpoints, gpus, *models, backend="auto"):
+def lay_out(checkpoints, gpus, *models, backend="auto", **options):
     *drafters, target = (ModelSpec(m, m) if isinstance(m, str) else m for m in models)
     free = {"cpu": 64 * GB} | {f"cuda:{i}": size * GB for i, size in enumerate(gpus)}
-    return Layout(PoolSpec("pool", target, tuple(drafters)), checkpoints, free, backend)
+    return Layout(PoolSpec("pool", target, tuple(drafters)), checkpoints, free, backend, **options)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,59 @@ def test_a_drafter_is_quantised_only_where_that_makes_it_faster(checkpoints):
     drafter = ModelSpec("1b", "1b", "auto")
     chosen = [lay_out(checkpoints, gpus, drafter, "8b").placements[0] for gpus in ([], [80])]
     assert [placement.spec.quantization for placement in chosen] == ["int6", "none"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "missing", "options", "expected"),
+    [
+        ((8, 0), None, {}, ["triton int8 bfloat16", "triton none bfloat16"]),
+        ((8, 0), None, {"backend": "torch"}, ["torch none bfloat16"] * 2),
+        ((9, 0), "Triton is missing", {}, ["torch none bfloat16"] * 2),
+        ((7, 5), None, {}, ["torch none float16"] * 2),
+        (
+            (8, 9),
+            None,
+            {"distrusted": {("8b", "triton"): "it failed"}},
+            ["triton int8 bfloat16", "torch none bfloat16"],
+        ),
+    ],
+)
+def test_a_card_gets_the_back_end_and_the_dtype_that_it_can_run(
+    checkpoints, monkeypatch, caplog, capability, missing, options, expected
+):
+    monkeypatch.setattr(machine, "capability", lambda _: capability)
+    monkeypatch.setattr(cards, "missing_for_triton", lambda: missing)
+    found = cards.cards_of(["cpu", "cuda:0"])
+    layout = lay_out(checkpoints, [80], ModelSpec("1b", "1b", "auto"), "8b", cards=found, **options)
+    specs = [placement.spec for placement in layout.placements]
+    assert [f"{s.backend} {s.quantization} {s.dtype}" for s in specs] == expected
+    assert ("Triton is missing" in caplog.text) == bool(missing)
+
+
+def test_triton_takes_one_gpu_and_its_drafters_need_no_torchao(checkpoints, monkeypatch):
+    monkeypatch.setattr("specrouter.backends.layout.find_spec", lambda _: None)
+    able = dict.fromkeys(["cuda:0", "cuda:1"], cards.Card(obstacle=None))
+    copy = ModelSpec("copy", "8b", "int4", from_target=True)
+    small, _ = lay_out(checkpoints, [40], copy, "8b", cards=able).placements
+    assert (small.spec.backend, small.held_bytes) == ("triton", pytest.approx(4.22 * GB, rel=0.01))
+    failed = {"cards": able, "distrusted": {("1b", "triton"): "it failed"}}
+    small, _ = lay_out(checkpoints, [40], ModelSpec("1b", "1b", "int4"), "8b", **failed).placements
+    assert (small.spec.backend, small.spec.quantization) == ("torch", "none")
+    assert lay_out(checkpoints, [12, 12], "8b", cards=able).placements[0].spec.backend == "torch"
+    with pytest.raises(SetupError, match="8b cannot run on Triton: it is spread over several"):
+        lay_out(checkpoints, [12, 12], "8b", backend="triton", cards=able)
+
+
+def test_what_triton_lacks_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(cards, "find_spec", lambda _: True)
+    monkeypatch.setattr(cards.sysconfig, "get_path", lambda *_: tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert "install gcc" in cards.missing_for_triton()
+    monkeypatch.setenv("CC", "cc")
+    assert "Python.h" in cards.missing_for_triton()
+    (tmp_path / "Python.h").touch()
+    assert cards.missing_for_triton() is None
 
 
 def test_kv_takes_what_the_fullest_gpu_has_left(checkpoints):

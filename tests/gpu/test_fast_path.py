@@ -1,7 +1,6 @@
+"""The transformers back end on a GPU: its attention kernel, its graphs and its waits."""
+
 import logging
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 from specrouter.backends.opening import open_pool
-from specrouter.backends.transformers import graphs
+from specrouter.backends.triton.kernels import attention
 from specrouter.engine.request import Speculation
 from specrouter.intake.checks import build_request
 from specrouter.models.arrays import to_host
@@ -17,16 +16,17 @@ from specrouter.models.executor import Span
 from specrouter.models.pool_file import ModelSpec, PoolSpec
 from tests import tiny
 
-pytest.importorskip("triton")
-
 GPU = torch.cuda.is_available()
 TOKENS = np.random.default_rng(0).integers(tiny.VOCABULARY, size=90).tolist()
 PAGES = [5, 1, 3, 8, 2, 7]
 
 
 @pytest.fixture(autouse=True)
-def _few_buckets(monkeypatch):
-    monkeypatch.setattr(graphs, "BUCKETS", (1, 4, 16))
+def _few_programs(monkeypatch):
+    """The interpreter's time goes by their number, and the kernel has tests of its own."""
+    if not GPU:
+        monkeypatch.setattr(attention, "_MERGED", 1 << 13)
+        monkeypatch.setattr(attention, "_TILES", 2)
 
 
 def fast_pool(*folders, **options):
@@ -41,7 +41,7 @@ def fast_pool(*folders, **options):
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "gemma2", "gpt2", "gpt_oss"])
 def test_the_kernel_and_graphs_give_transformers_logits(tmp_path, name):
-    model = tiny.family(name, num_hidden_layers=2)
+    model = tiny.family(name, num_hidden_layers=2, max_position_embeddings=96)
     executor = fast_pool(tiny.save(model, tmp_path / "m")).models["m"].executor
     assert executor.graphs or name == "gpt_oss"  # Its experts are chosen on the host.
     for layer in (executor.memory.far.layers | executor.memory.near.layers).values():
@@ -57,11 +57,27 @@ def test_the_kernel_and_graphs_give_transformers_logits(tmp_path, name):
         ([mate, tiny.span(TOKENS, 81, 89, PAGES, 6), branch], [*expected[83:89], *other]),
         ([tiny.span(TOKENS, 87, 90, PAGES)], expected[87:]),
     ):
-        np.testing.assert_allclose(to_host([executor.forward(spans)])[0], rows, atol=1e-3)
+        # The first token comes on the device, as a drafter's own does.
+        first = torch.tensor(spans[0].tokens[:1], device=executor.device)
+        spans[0] = spans[0]._replace(tokens=[0, *spans[0].tokens[1:]])
+        np.testing.assert_allclose(to_host([executor.forward(spans, first)])[0], rows, atol=1e-3)
+
+
+def test_a_span_with_a_reach_sees_the_first_page_and_its_latest_positions(tmp_path):
+    model = tiny.family("llama3", num_hidden_layers=1)
+    pool = tiny.pool_of(tiny.save(model, tmp_path / "m"), backend="torch")
+    age = torch.arange(90)[:, None] - torch.arange(90)
+    visible = (age >= 0) & ((age < 20) | (torch.arange(90) < 16))
+    mask = torch.where(visible, 0, -torch.inf)[None, None]
+    expected = model(torch.tensor([TOKENS]), attention_mask=mask).logits[0].detach().numpy()
+    for start, end in ((0, 60), (60, 89), (89, 90)):
+        span = tiny.span(TOKENS, start, end, PAGES)._replace(reach=20)
+        [ours] = to_host([pool.models["m"].forward([span])])
+        np.testing.assert_allclose(ours, expected[start:end], atol=1e-3)
 
 
 def test_a_chain_through_graphs_gives_what_generate_gives(tmp_path):
-    model = tiny.model(num_hidden_layers=1)
+    model = tiny.model(num_hidden_layers=1, max_position_embeddings=64)
     draft = tiny.save(tiny.blurred(model, 0.05, 1), tmp_path / "draft")
     pool = fast_pool(tiny.save(model, tmp_path / "big"), draft)
     settings = {"max_tokens": 12, "temperature": 0, "speculation": {"chain": ["draft", "big"]}}
@@ -78,7 +94,7 @@ def test_a_graph_that_differs_from_eager_is_dropped_with_a_warning(tmp_path, cap
         logits = run()
         return (lambda: logits) if fault == "stale" else 1 / 0
 
-    folder = tiny.save(tiny.model(num_hidden_layers=1), tmp_path / "m")
+    folder = tiny.save(tiny.model(num_hidden_layers=1, max_position_embeddings=64), tmp_path / "m")
     executor = tiny.pool_of(folder, backend="torch").models["m"].executor
     executor.graphs = None
     with caplog.at_level(logging.WARNING):
@@ -147,14 +163,3 @@ def test_a_target_spread_over_two_gpus_gives_what_generate_gives(tmp_path):
     [output] = tiny.Bench(pool).run(build_request(pool, TOKENS, max_tokens=12, temperature=0))
     expected = model.generate(torch.tensor([TOKENS]), max_new_tokens=12, do_sample=False)
     assert output.token_ids == expected[0, len(TOKENS) :].tolist()
-
-
-def test_the_kernel_compiles_for_real_gpus(tmp_path):
-    """Triton's compiler needs no GPU, but cannot share a process with its interpreter."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.gpu.compile_kernel"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    shared = [int(line) for line in done.stdout.split()]
-    assert len(shared) == 3
-    assert max(shared) <= 99 * 1024  # What a block may have on a 24 GB card.

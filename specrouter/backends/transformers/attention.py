@@ -10,21 +10,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from transformers import AttentionInterface
 
-from specrouter.backends.transformers.batch import Batch
-from specrouter.backends.transformers.kv_store import KvMemory
+from specrouter.backends.batch import Batch, Terms
+from specrouter.backends.kv_store import KvMemory
 from specrouter.models.architecture import Attention, DeltaNet
 from specrouter.models.executor import PAGE_SIZE
 
 NAME = "specrouter_paged"
-
-
-class Terms(NamedTuple):
-    """How a layer weighs positions."""
-
-    scale: float
-    window: int  # The positions that a row sees, or 0 for all.
-    cap: float  # Scores become cap × tanh(score / cap), unless this is 0.
-    sinks: torch.Tensor | None  # For each head, a score that takes weight and adds no value.
 
 
 # Queries [head][row][dim], and a layer of the KV store give [row][head][dim].
@@ -91,19 +82,24 @@ def _sights(batch: Batch, window: int) -> list[_Sight]:
     sights, end, device = [], 0, batch.slots.device
     for span in batch.spans:
         rows = slice(end, end := end + len(span.tokens))
-        begin = max(0, min(span.positions) + 1 - window) if window else 0
         length = max(span.positions) + 1
+        # A row sees the positions below `opening`, and those less than `latest` behind it.
+        latest, opening = window or span.reach or length, 0 if window else PAGE_SIZE
+        begin = max(0, min(span.positions) + 1 - latest)
+        begin = begin if begin > opening else 0
         pages, seen = span.pages[: -(-length // PAGE_SIZE)], torch.arange(begin, length)
+        if gap := begin and opening:
+            seen = torch.cat([torch.arange(opening), seen])
         slots: torch.Tensor | slice = slice(
             pages[0] * PAGE_SIZE + begin, pages[0] * PAGE_SIZE + length
         )
-        if pages[0] < 0 or pages != list(range(pages[0], pages[0] + len(pages))):
+        if gap or pages[0] < 0 or pages != list(range(pages[0], pages[0] + len(pages))):
             slots = (torch.tensor(pages)[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE).to(
                 device
             )
         age = torch.tensor(span.positions)[:, None] - seen
-        visible = ((age >= 0) & (age < (window or length))).to(device) if len(age) > 1 else None
-        sights.append(_Sight(rows, slots, visible))
+        visible = ((age >= 0) & ((age < latest) | (seen < opening))) if len(age) > 1 else None
+        sights.append(_Sight(rows, slots, visible if visible is None else visible.to(device)))
     return sights
 
 

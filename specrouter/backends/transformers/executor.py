@@ -7,21 +7,31 @@ from functools import partial
 import torch
 
 from specrouter.backends import trust
+from specrouter.backends.batch import Batch, Form, Terms, batches_of
+from specrouter.backends.graphs import Graphs, Recorder, cuda_recorder
+from specrouter.backends.kv_store import KvMemory
 from specrouter.backends.transformers import attention
-from specrouter.backends.transformers.batch import Batch, exact_shape, pack, views
 from specrouter.backends.transformers.delta_net import paged_delta_net
-from specrouter.backends.transformers.graphs import BUCKETS, Graphs, Recorder, cuda_recorder
-from specrouter.backends.transformers.kv_store import KvMemory
 from specrouter.backends.transformers.loading import load_model
 from specrouter.errors import SetupError, first_line
-from specrouter.models.architecture import Attention
 from specrouter.models.executor import Array, Span
 from specrouter.models.placement import Placement
 
 log = logging.getLogger(__name__)
 
-_GRAPH_QUERIES, _EAGER_QUERIES = 16, 64  # In one tile of the kernel.
+_MOST_ROWS = 128  # In a graph, which keeps logits for each.
 _MOST_EXPERT_ROWS = 2  # In a graph, transformers may copy an expert's weights for each row.
+
+
+def attend_in_tiles(
+    queries: torch.Tensor, stored: torch.Tensor, batch: Batch, terms: Terms
+) -> torch.Tensor:
+    from specrouter.backends.triton.kernels.attention import attend
+    from specrouter.backends.triton.launch import Scratch, on
+
+    own = queries.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    with on(own.device):
+        return attend(Scratch(own.device), own, stored, batch, terms).view(*own.shape[:2], -1)
 
 
 class TorchExecutor:
@@ -37,8 +47,7 @@ class TorchExecutor:
         self._placement = placement
         self._source = source = placement.source
         self._mixers = placement.mixers
-        # The slot that rows with no page write to: in the far pages, and in any near ones.
-        self._spares = [memory.far.spare, *[memory.near.spare] * bool(placement.bound)]
+        self._form = Form(_MOST_ROWS, memory.spares(bool(placement.bound)))
         try:
             self.model = load_model(placement)
             self._input_device = self.model.get_input_embeddings().weight.device
@@ -65,17 +74,16 @@ class TorchExecutor:
         """Moves to the kernel and then to graphs, each only if it gives what came before it."""
 
         def use_kernel() -> None:
-            from specrouter.backends.transformers.kernel import attend_in_tiles
+            from specrouter.backends.triton.kernels.attention import tile_of
 
             self.attend = attend_in_tiles
+            self._form = self._form._replace(tile=tile_of(self._mixers, self.model.dtype))
 
         def use_graphs(record: Recorder) -> None:
-            context, tile = self._source.architecture.context, self._tile(_GRAPH_QUERIES)
-            most = _MOST_EXPERT_ROWS if self._source.expert_parameters else BUCKETS[-1]
+            context, device = self._source.architecture.context, self._input_device
+            most = _MOST_EXPERT_ROWS if self._source.expert_parameters else _MOST_ROWS
             with torch.inference_mode():
-                self.graphs = Graphs(
-                    self._run, record, self._input_device, context, self._spares, tile, most
-                )
+                self.graphs = Graphs(self._run, record, device, context, self._form, most)
 
         # A graph cannot follow which states a pass reads.
         if (
@@ -86,15 +94,12 @@ class TorchExecutor:
             self._try("CUDA graphs", partial(use_graphs, record))
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> Array:
-        logits = self.graphs.forward(spans) if self.graphs else None
+    def forward(self, spans: Sequence[Span], tokens: Array = None) -> Array:
+        logits = self.graphs.forward(spans, tokens) if self.graphs else None
         if logits is None:
-            shape, device = exact_shape(spans, self._tile(_EAGER_QUERIES)), self._input_device
-            batches = []
-            for spare, own in zip(self._spares, views(spans, self._spares), strict=True):
-                packed = pack(own, shape, spare).to(device, non_blocking=device.type == "cuda")
-                batches.append(Batch(packed, shape, own))
-            logits = self._run(batches).float()
+            logits = self._run(batches_of(spans, self._form, self._input_device, tokens)).float()
+        else:
+            logits = logits.to(torch.float32, copy=True)
         return logits.numpy() if logits.device.type == "cpu" else logits
 
     def _run(self, batches: Sequence[Batch]) -> torch.Tensor:
@@ -109,10 +114,6 @@ class TorchExecutor:
         )
         logits: torch.Tensor = output.logits[0]
         return logits
-
-    def _tile(self, queries: int) -> int:
-        groups = (m.heads // m.kv_heads for m in self._mixers if isinstance(m, Attention))
-        return max(1, queries // max(groups, default=1))
 
     def _try(self, name: str, switch: Callable[[], None]) -> bool:
         before = self.attend, self.graphs

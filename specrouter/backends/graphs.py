@@ -5,17 +5,19 @@ from functools import partial
 
 import torch
 
-from specrouter.backends.transformers.batch import (
+from specrouter.backends.batch import (
     Batch,
+    Form,
     Shape,
     exact_shape,
     pack,
     packed_size,
+    staged,
     views,
 )
 from specrouter.models.executor import PAGE_SIZE, Span
 
-BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)  # Rows. A larger pass is not bound by its launches.
+BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # Rows. A larger pass is not bound by its launches.
 
 Pass = Callable[[], torch.Tensor]
 Recorder = Callable[[Pass], Pass]
@@ -32,11 +34,12 @@ def cuda_recorder(device: torch.device) -> Recorder:
                 run()  # Kernels compile, and libraries take their workspaces, outside the graph.
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool=memory, stream=stream):
-                    logits = run()
+                    result = run()
+            torch.cuda.current_stream().wait_stream(stream)
 
         def replay() -> torch.Tensor:
             graph.replay()
-            return logits
+            return result
 
         return replay
 
@@ -50,34 +53,37 @@ class Graphs:
         record: Recorder,
         device: torch.device,
         context: int,
-        spares: Sequence[int],
-        tile: int,
-        most_rows: int,
+        form: Form,
+        most_rows: int = BUCKETS[-1],
     ) -> None:
-        self._spares = spares
-        self._shapes = [
-            Shape(rows, rows, copies, tile)
+        """`run` gives something for each wanted row."""
+        self._form = form
+        shapes = [
+            Shape(rows, rows, copies, form.tile, rows, rows * form.lines, context - 1)
             for rows in BUCKETS
             if rows <= most_rows
             for copies in (0, rows * PAGE_SIZE)
         ]
-        size = packed_size(self._shapes[-1], context)
-        self._packed = torch.zeros((len(spares), size), dtype=torch.long, device=device)
+        size = packed_size(shapes[-1])
+        self._packed = [torch.zeros(size, dtype=torch.long, device=device) for _ in form.spares]
+        self._batches = {shape: [Batch(own, shape) for own in self._packed] for shape in shapes}
         self._replays: dict[Shape, Pass] = {}
-        for shape in reversed(self._shapes):  # The largest first, whose memory the others reuse.
+        for shape in reversed(shapes):  # The largest first, whose memory the others reuse.
             self._fill([], shape)
-            self._replays[shape] = record(partial(run, [Batch(own, shape) for own in self._packed]))
+            self._replays[shape] = record(partial(run, self._batches[shape]))
 
-    def forward(self, spans: Sequence[Span]) -> torch.Tensor | None:
-        """None if no graph is large enough."""
-        need = exact_shape(spans, 1)
-        for shape in self._shapes:
+    def forward(self, spans: Sequence[Span], tokens: torch.Tensor | None) -> torch.Tensor | None:
+        """None if no graph is large enough. The next replay overwrites the result."""
+        need = exact_shape(spans, self._form)
+        for shape, batches in self._batches.items():
             if shape.rows >= need.rows and shape.copies >= need.copies:
                 self._fill(spans, shape)
-                return self._replays[shape]()[: need.wanted].to(torch.float32, copy=True)
+                batches[0].feed(tokens)
+                return self._replays[shape]()[: need.wanted]
         return None
 
     def _fill(self, spans: Sequence[Span], shape: Shape) -> None:
-        for index, own in enumerate(views(spans, self._spares)):
-            packed = pack(own, shape, self._spares[index])
-            self._packed[index, : len(packed)].copy_(packed, non_blocking=True)
+        form = self._form
+        for own, spare, into in zip(views(spans, form), form.spares, self._packed, strict=True):
+            packed = staged(pack(own, shape, spare), into.device)
+            into[: len(packed)].copy_(packed, non_blocking=True)

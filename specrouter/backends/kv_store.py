@@ -1,26 +1,29 @@
-"""The memory of a torch model's KV pages."""
+"""The memory of KV pages, for a model that runs on torch or on Triton."""
 
 import torch
 
-from specrouter.backends.transformers.batch import Batch
+from specrouter.backends.batch import Batch
 from specrouter.models.executor import PAGE_SIZE, Capacity
 
 
 class KvStore:
-    """Each layer is [head][slot][key, then value], made when its first pass shows the shape."""
+    """Each layer is [head][slot][key, then value], made when it is first asked for."""
 
     def __init__(self, pages: int) -> None:
         self.spare = pages * PAGE_SIZE  # A slot past the pages, for padding to write to.
         self.layers: dict[int, torch.Tensor] = {}
+
+    def layer(self, index: int, heads: int, size: int, like: torch.Tensor) -> torch.Tensor:
+        if index not in self.layers:
+            self.layers[index] = like.new_empty((heads, self.spare + 1, size))
+        return self.layers[index]
 
     def write(
         self, layer: int, batch: Batch, keys: torch.Tensor, values: torch.Tensor
     ) -> torch.Tensor:
         """Stores [head][row][dim], and returns the whole layer."""
         both = torch.cat([keys, values], dim=-1)
-        if layer not in self.layers:
-            self.layers[layer] = both.new_empty((len(both), self.spare + 1, both.shape[-1]))
-        stored = self.layers[layer]
+        stored = self.layer(layer, len(both), both.shape[-1], both)
         stored[:, batch.slots] = both
         if batch.shape.copies:
             stored[:, batch.copies] = stored[:, batch.copied]
@@ -35,6 +38,10 @@ class KvMemory:
         self.near = KvStore(capacity.near)
         self._count = capacity.states
         self._states: dict[int, tuple[torch.Tensor, ...]] = {}
+
+    def spares(self, near: bool) -> list[int]:
+        """As `Form` has them."""
+        return [self.far.spare, *[self.near.spare] * near]
 
     def states(self, layer: int, *like: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """For each part of a recurrent layer's state: [state][that part]."""
