@@ -28,7 +28,7 @@ Quantization = Annotated[
     str | None, option("--quantization", "int8, int6 or int4, for a target that is not quantised.")
 ]
 Threads = Annotated[int | None, option("--threads", "CPU threads. By default, one for each core.")]
-Backend = Annotated[str, option("--backend", "auto, native or torch.")]
+Backend = Annotated[str, option("--backend", "auto, native, triton or torch.")]
 InstructionSet = Annotated[
     str | None, option("--instruction-set", "The native kernels to use. By default, the fastest.")
 ]

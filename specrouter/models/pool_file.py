@@ -15,7 +15,7 @@ from specrouter.names import RESERVED
 
 VERSION = 1
 DEFAULT_POOL = "smollm2"
-BACKENDS = ("auto", "native", "torch")
+BACKENDS = ("auto", "native", "triton", "torch")
 QUANTIZATIONS = ("none", "int8", "int6", "int4")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@.+)?")
