@@ -18,8 +18,9 @@ from specrouter.sampling.proposal import Proposal
 from specrouter.sampling.rules import Rule
 from specrouter.sampling.sampler import Sampler
 
-_RUNNERS_UP = 4  # A fifth is hardly ever likelier than the floor below.
+LIKELIEST = 5  # A token and its runners-up. A sixth is hardly ever likelier than the floor below.
 _RUNNER_UP = 0.04  # The least confidence that is worth a row of the target.
+NOT_FINITE = "its logits are not finite; its weights may hold NaN"
 
 _Groups = list[list[Array]]  # Small arrays, first on the device and then on the host.
 
@@ -97,13 +98,13 @@ def _begin(wish: Draw | Scoring, logits: Array) -> tuple[_Groups, Array]:
     chosen = chooser.rule.choose(scores, positions, wish.below)
     beliefs, logprobs, distances = list[Array](), list[Array](), list[Array]()
     if wish.drafting:
-        beliefs += top_of_softmax(chooser.rule.leads(scores, positions), 1 + _RUNNERS_UP)
+        beliefs += top_of_softmax(chooser.rule.leads(scores, positions), LIKELIEST)
     elif chooser.logprobs is not None:
         logprobs += measure_logprobs(logits, chosen, chooser.logprobs)
-    if measured := _measured(wish):
+    if places := measured(wish):
         xp, sampling = namespace(logits), chooser.sampler.sampling
-        theirs = xp.stack([beside(wish.below[i].logits, logits) for i in measured])
-        ours = xp.stack([logits[i] for i in measured])
+        theirs = xp.stack([beside(wish.below[i].logits, logits) for i in places])
+        ours = xp.stack([logits[i] for i in places])
         distances += divergences(theirs, ours, 0 if sampling.greedy else sampling.temperature)
     return [[logits.max()], logprobs, [chosen], beliefs, distances], scores
 
@@ -113,21 +114,25 @@ def _finish(
 ) -> list[Proposal] | list[Logprob]:
     [largest], logprobs, *rest = fetched
     if not np.isfinite(largest):
-        raise FloatingPointError("its logits are not finite; its weights may hold NaN")
+        raise FloatingPointError(NOT_FINITE)
     if isinstance(wish, Scoring):
         return read_logprobs(*logprobs)
     [chosen], beliefs, distances = rest
     own = [Proposal(int(token), 1.0, logits[i], scores[i]) for i, token in enumerate(chosen)]
-    for i, (confidences, likely) in enumerate(zip(*beliefs, strict=True)):
-        others = zip(map(int, likely), confidences.tolist(), strict=True)
-        runners_up = tuple((t, c) for t, c in others if c > _RUNNER_UP and t != own[i].token)
-        own[i] = own[i]._replace(confidence=float(confidences[0]), runners_up=runners_up)
+    own = list(map(believed, own, *beliefs)) if beliefs else own
     for i, logprob in enumerate(read_logprobs(*logprobs) if logprobs else ()):
         own[i] = own[i]._replace(logprob=logprob)
-    for i, *numbers in zip(_measured(wish), *distances, strict=True):
+    for i, *numbers in zip(measured(wish), *distances, strict=True):
         own[i] = own[i]._replace(divergence=Divergence(*map(float, numbers)))
     return own
 
 
-def _measured(draw: Draw) -> list[int]:
+def believed(proposal: Proposal, confidences: Array, likely: Array) -> Proposal:
+    """With its drafter's confidence in each of the likeliest tokens, in order."""
+    others = zip(map(int, likely), confidences.tolist(), strict=True)
+    runners_up = tuple((t, c) for t, c in others if c > _RUNNER_UP and t != proposal.token)
+    return proposal._replace(confidence=float(confidences[0]), runners_up=runners_up)
+
+
+def measured(draw: Draw) -> list[int]:
     return [i for i, p in enumerate(draw.below) if draw.measure and p.logits is not None]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from specrouter.models.arrays import log_softmax, namespace, pick, top
 from specrouter.models.executor import Array
 
-_FLOOR = -9999.0  # JSON has no −inf.
+FLOOR = -9999.0  # JSON has no −inf.
 
 
 class Logprob(NamedTuple):
@@ -16,7 +16,7 @@ class Logprob(NamedTuple):
 
 def measure_logprobs(logits: Array, tokens: Array, count: int) -> list[Array]:
     """The arguments of `read_logprobs`, still on the device."""
-    values = namespace(logits).clip(log_softmax(logits), _FLOOR, 0)
+    values = namespace(logits).clip(log_softmax(logits), FLOOR, 0)
     return [tokens, pick(values, tokens), *top(values, count)]
 
 

@@ -6,8 +6,8 @@ from specrouter.models.arrays import namespace
 from specrouter.models.executor import Array
 
 # SplitMix64's constants, as signed numbers because torch has no unsigned 64-bit arithmetic.
-_STRIDE = 0x9E3779B97F4A7C15 - 2**64
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+STRIDE = 0x9E3779B97F4A7C15 - 2**64
+ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 def key_of(*parts: int | str) -> int:
@@ -24,9 +24,9 @@ def gumbel(key: int, like: Array) -> Array:
     """One finite draw for each entry of the row `like`, on its device."""
     xp = namespace(like)
     bits = xp.arange(len(like), dtype=xp.int64, device=like.device)
-    bits *= _STRIDE
+    bits *= STRIDE
     bits += key
-    for shift, multiplier in _ROUNDS:
+    for shift, multiplier in ROUNDS:
         bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)
         bits *= multiplier
     draws = xp.asarray((bits >> 32) & (2**32 - 1), dtype=xp.float32)

@@ -27,48 +27,55 @@ class Sampler:
         self.constraint = Constraint(grammar, prompt_length) if grammar else None
         self._prompt_length = prompt_length
         self._ends = np.array(list(end_tokens), dtype=np.int64)
-        self._biased = np.array(list(sampling.logit_bias), dtype=np.int64)
-        self._biases = np.array(list(sampling.logit_bias.values()), dtype=np.float32)
+        self.biased = np.array(list(sampling.logit_bias), dtype=np.int64)
+        self.biases = np.array(list(sampling.logit_bias.values()), dtype=np.float32)
+        self._counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self.penalised = self._counts or sampling.repetition_penalty != 1
 
     def scores(self, logits: Array, tokens: list[int], rows: Sequence[Branch]) -> Array:
         """Log-weights for what follows each row: `tokens` up to its position, then its token."""
         s = self.sampling
-        penalised = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
         too_soon = rows[0].position + 1 - self._prompt_length < s.min_tokens
-        if penalised or too_soon or s.logit_bias or self.constraint:
+        if self.penalised or too_soon or s.logit_bias or self.constraint:
             logits = logits + 0  # A copy.
             for own, row in zip(logits, rows, strict=True):
                 if s.logit_bias:
-                    own[beside(self._biased, own)] += beside(self._biases, own)
-                if penalised:
+                    own[beside(self.biased, own)] += beside(self.biases, own)
+                if self.penalised:
                     self._penalise(own, [*tokens[: row.position], row.token])
-                self._forbid(own, tokens, row)
+                if (allowed := self.allowed(tokens, row, len(own))) is not None:
+                    own[:] = namespace(own).where(beside(allowed, own), own, -math.inf)
         if s.greedy:
             return logits
         scores = logits - peak(logits)
         scores /= s.temperature
         return self._filtered(scores)
 
-    def _penalise(self, logits: Array, before: list[int]) -> None:
-        s = self.sampling
-        if s.repetition_penalty != 1:
-            ids = beside(np.unique(before), logits)
-            seen, penalty = logits[ids], s.repetition_penalty
-            logits[ids] = namespace(logits).where(seen > 0, seen / penalty, seen * penalty)
-        if (s.presence_penalty or s.frequency_penalty) and len(before) > self._prompt_length:
-            ids, counts = np.unique(before[self._prompt_length :], return_counts=True)
-            penalties = (s.presence_penalty + s.frequency_penalty * counts).astype(np.float32)
-            logits[beside(ids, logits)] -= beside(penalties, logits)
+    def penalties(self, before: list[int]) -> tuple[Array, Array, Array]:
+        """The tokens that the repetition penalty scales, those that lose an amount, and each's."""
+        s, answer = self.sampling, before[self._prompt_length :] if self._counts else []
+        repeated = np.unique(np.array(before if s.repetition_penalty != 1 else [], np.int64))
+        counted, counts = np.unique(np.array(answer, np.int64), return_counts=True)
+        amounts = s.presence_penalty + s.frequency_penalty * counts
+        return repeated, counted, amounts.astype(np.float32)
 
-    def _forbid(self, logits: Array, tokens: list[int], row: Branch) -> None:
+    def allowed(self, tokens: list[int], row: Branch, vocabulary: int) -> Array | None:
         """Ends are forbidden before `min_tokens`, unless the grammar allows nothing else."""
         allowed = self.constraint.allowed(tokens, row) if self.constraint else None
         if row.position + 1 - self._prompt_length < self.sampling.min_tokens:
-            going_on = np.ones(len(logits), dtype=bool) if allowed is None else allowed.copy()
+            going_on = np.ones(vocabulary, dtype=bool) if allowed is None else allowed.copy()
             going_on[self._ends] = False
             allowed = going_on if going_on.any() else allowed
-        if allowed is not None:
-            logits[:] = namespace(logits).where(beside(allowed, logits), logits, -math.inf)
+        return allowed
+
+    def _penalise(self, logits: Array, before: list[int]) -> None:
+        repeated, counted, amounts = self.penalties(before)
+        if len(repeated):
+            ids = beside(repeated, logits)
+            seen, penalty = logits[ids], self.sampling.repetition_penalty
+            logits[ids] = namespace(logits).where(seen > 0, seen / penalty, seen * penalty)
+        if len(counted):
+            logits[beside(counted, logits)] -= beside(amounts, logits)
 
     def _filtered(self, scores: Array) -> Array:
         """Top-k, then top-p, then min-p, on scores whose greatest is 0. Ties are all kept."""

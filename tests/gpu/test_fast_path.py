@@ -14,6 +14,7 @@ from specrouter.intake.checks import build_request
 from specrouter.models.arrays import to_host
 from specrouter.models.executor import Span
 from specrouter.models.pool_file import ModelSpec, PoolSpec
+from specrouter.sampling import dispatch
 from tests import tiny
 
 GPU = torch.cuda.is_available()
@@ -104,11 +105,12 @@ def test_a_graph_that_differs_from_eager_is_dropped_with_a_warning(tmp_path, cap
 
 
 @pytest.mark.parametrize("rule", ["shared-noise", "classical"])
-def test_a_pass_is_waited_for_once_whatever_the_batch_samples(tmp_path, rule):
+def test_a_pass_is_waited_for_once_whatever_the_batch_samples(tmp_path, monkeypatch, rule):
     model = tiny.model()
     folders = [tiny.save(tiny.blurred(model, 0.05 * i, i), tmp_path / str(i)) for i in range(3)]
     target, *drafters = (ModelSpec(folder.name, str(folder)) for folder in folders)
     pool = open_pool(PoolSpec("pool", target, tuple(drafters), rule), backend="torch")
+    monkeypatch.setattr(dispatch, "kernels_work", lambda *_: False)  # As if they had failed.
     waits, inside = [], []
 
     class Watched(torch.Tensor):
