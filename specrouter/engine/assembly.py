@@ -11,11 +11,13 @@ from specrouter.profiling.meter import Meter
 from specrouter.profiling.probe import Prober
 from specrouter.routing.planner import Planner
 from specrouter.routing.profile import Profile
+from specrouter.sampling.dispatch import check_sampling
 from specrouter.speculation.drafters.archive import Archive
 from specrouter.speculation.drafters.roster import STANDING
 
 
 def assemble(pool: Pool, cache: KvCache, profile: Profile, options: Options) -> Scheduler:
+    check_sampling(pool)
     # The classical rule is exact only if a length does not depend on the tokens drawn.
     blind = pool.spec.rule == "classical" and options.length_policy == "confidence"
     policy = "fixed" if blind else options.length_policy

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 from specrouter.models.arrays import NEVER, namespace
 from specrouter.models.bound import Bound
 from specrouter.models.bridge import Bridge
-from specrouter.models.executor import Array, Executor, Span
+from specrouter.models.executor import Array, DeviceExecutor, Executor, Span
 from specrouter.models.placement import Placement
 from specrouter.models.pool_file import PoolSpec
 from specrouter.models.sources.source import Source
@@ -24,12 +26,16 @@ class Model:
     def context(self) -> int:
         return self.placement.source.architecture.context
 
-    def forward(self, spans: Sequence[Span]) -> Array:
-        own = self.placement.source.architecture.vocabulary
+    def forward(self, spans: Sequence[Span], tokens: Array = None) -> Array:
+        """`tokens` are only for a `DeviceExecutor`."""
+        own, forward = self.placement.source.architecture.vocabulary, self.executor.forward
+        if tokens is not None:
+            tokens = tokens.clamp(max=own - 1) if own < self.vocabulary else tokens
+            forward = partial(cast(DeviceExecutor, self.executor).forward, tokens=tokens)
         if own >= self.vocabulary and not self.bridge:
-            return self.executor.forward(spans)[:, : self.vocabulary]
+            return forward(spans)[:, : self.vocabulary]
         known = [s._replace(tokens=[min(token, own - 1) for token in s.tokens]) for s in spans]
-        logits = self.executor.forward(known)
+        logits = forward(known)
         if self.bridge:
             return self.bridge.carry(logits)
         xp, shape = namespace(logits), (len(logits), self.vocabulary)

@@ -57,6 +57,7 @@ class ConfidencePace:
     draft_ms: float
     verify_ms: Numbers
     branches: bool = True  # Whether spare rows go to runners-up.
+    usual: int = 1  # The length that is best on average.
 
     def worth_extending(self, draft: Sequence[Guess]) -> bool:
         count = len(draft)

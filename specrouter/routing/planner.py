@@ -251,7 +251,9 @@ class Planner:
         elif self.policy == "confidence":
             top = chain[-2]
             draft_ms = drafting[best, k] / k
-            pace = ConfidencePace(pairs[top], alphas[top], token_ms, draft_ms, now, self.branches)
+            pace = ConfidencePace(
+                pairs[top], alphas[top], token_ms, draft_ms, now, self.branches, k
+            )
         inner = way.inner_lengths[int(way.ms[:, length].argmin())]
         return gains[best, k], Plan(chain, (*inner, length), token_ms, pace)
 

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from specrouter.kv.transcript import Branch, Transcript
 from specrouter.models.executor import Span
 from specrouter.models.pool import Model
-from specrouter.sampling.draws import Draw, Scoring, draw_all
+from specrouter.sampling.dispatch import draw_pass
+from specrouter.sampling.draws import Draw, Scoring
+from specrouter.speculation import ahead
 
 
 class Call(NamedTuple):
@@ -26,6 +28,9 @@ class Call(NamedTuple):
     branches: tuple[Branch, ...] = ()  # Each adds one more row, after the wanted ones.
     reach: int = 0  # As in `Span`.
     narrow: bool = False  # Whether rare tokens that the text lacks may be left out.
+    # With one row and one draw, a model on a GPU may go on from its choice, to this many tokens.
+    # The draw's result has them all, and the transcript then has all but the last.
+    steps: int = 0
 
     def next_pass(self) -> "Call":
         """Itself or, if the model cannot take all of its rows at once, the first of them."""
@@ -103,13 +108,19 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
             for entry in batch:
                 serve([entry], model, timed)
         return
+    if ahead.is_possible([call for _, call in batch], model):
+        made = [calls, *ahead.go_on(batch, logits, model)]
+        ms = 1000 * (time.perf_counter() - began) / len(made)
+        for each in made:
+            timed(each, ms)
+        return
     wishes, first = [], 0
     for _, call in batch:
-        rows = logits[first : first + call.wanted + len(call.branches)]
+        rows = range(first, first + call.wanted + len(call.branches))
         first += len(rows)
         wishes += [(draw, rows) for draw in call.draws]
     try:
-        answers = iter(draw_all(wishes, logits))
+        answers = iter(draw_pass(wishes, logits, model))
     except Exception as error:  # A device reports a pass's failure only when it is waited for.
         for job, _ in batch:
             job.fail(error)

@@ -58,14 +58,25 @@ class Step:
         """Appends up to `most` tokens, as the drafter at `level` would choose them."""
 
         def verify(left: int) -> Work[list[Proposal]]:
+            if not level:
+                return (yield from self._draft(min(left, pace.usual) if pace else left))
             # A verification adds a token of its own, so the level below proposes one fewer.
-            room = min(self.lengths[level - 1], left - 1) if level else 0
+            room = min(self.lengths[level - 1], left - 1)
             draft = (yield from self._propose(level - 1, room)) if room else None
             return (yield from self._verify(level, draft))
 
         name = self.chain[level]
         own = yield from self.drafters[name].propose(most, verify, pace)
         return [p if p.proposer else p._replace(proposer=name) for p in own]
+
+    def _draft(self, most: int) -> Work[list[Proposal]]:
+        """Appends the lowest level's next token or, if that saves waits for a GPU, up to `most`."""
+        transcript, name, start = self.transcript, self.chain[0], len(self.transcript.tokens)
+        draw = Draw(self.chooser, transcript.tokens, rows_of(transcript.tokens, 1), drafting=True)
+        [own] = yield Call(transcript, name, start, 1, (draw,), narrow=not self.measure, steps=most)
+        last = next((i for i, proposal in enumerate(own) if self._ends(proposal)), len(own) - 1)
+        transcript.rollback(start + last)
+        return [*own[:last], self._append(own[last], name)]
 
     def _verify(
         self,

@@ -23,6 +23,10 @@ class Brief(NamedTuple):
 class Pace(Protocol):
     """Decides, from a draft's confidences, how much of it the target will see."""
 
+    @property
+    def usual(self) -> int:
+        """The length that is best before any confidence is known."""
+
     def worth_extending(self, draft: list[Proposal]) -> bool: ...
 
     def worth_verifying(self, draft: list[Proposal]) -> tuple[int, list[tuple[int, int]]]:
