@@ -15,7 +15,9 @@ test: .venv/installed
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 test-gpu:
 	$(GPU_PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu
-	$(GPU_PYTHON) -m benchmarks.torch_backend --draft random:1b --target random:8b $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.launches
+	$(GPU_PYTHON) -m benchmarks.torch_backend --target random:1b
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 # The native tests, on a build with AddressSanitizer and UBSan. Needs GCC.
 test-sanitized: .venv/installed
