@@ -24,8 +24,10 @@ HEALTHCHECK --interval=15s --timeout=5s --start-period=30m CMD ["python", "-c", 
 ENTRYPOINT ["specrouter", "serve"]
 
 FROM base AS cuda
-# Triton compiles a small launcher at run time.
+# Triton compiles a small launcher at run time, with gcc and this image's Python.h.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+RUN python -c "import sys; from specrouter.backends.cards import missing_for_triton; sys.exit(missing_for_triton())"
+ENV TRITON_CACHE_DIR=/state/triton
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER specrouter
 
