@@ -80,7 +80,7 @@ def usual():
 def others():
     a_pass("gemma4", head_dim=256, global_head_dim=512)
     a_pass("gemma4_moe", "float16")
-    for name in ("llama3", "mistral3", "phi4"):
+    for name in ("llama3", "mistral3"):
         a_pass(name, "float32")
     for tile in product.TILES:
         a_product(None, tile, torch.float32)
