@@ -67,7 +67,7 @@ def test_profile_prints_a_verdict_and_writes_what_the_next_start_uses(run, folde
     [
         (
             ["serve", "smolm2", "--port", "0"],
-            "no pool or pool file named 'smolm2': use gpt2, llama3-70b",
+            "no pool or pool file named 'smolm2': use gemma3-4b, gpt2, granite4-micro, llama3-70b",
         ),
         (["generate", "Hi", "--target", "./nowhere"], "there is no folder ./nowhere"),
         (
@@ -76,7 +76,7 @@ def test_profile_prints_a_verdict_and_writes_what_the_next_start_uses(run, folde
         ),
         (["generate", "Hi", "--draft", "x"], "--draft needs --target"),
         (["generate", "Hi", "--threads", "0"], "threads is 0"),
-        (["generate", "Hi", "--backend", "gpu"], "use auto, native, torch"),
+        (["generate", "Hi", "--backend", "gpu"], "use auto, native, triton, torch"),
         (["serve", "--port", "0", "--kv-memory", "lots"], "'lots' is not a size"),
         (["serve", "--port", "0", "--api-key", " "], "a key is empty"),
         (["serve", "--port", "x"], "--port"),
