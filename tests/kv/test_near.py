@@ -91,20 +91,15 @@ def test_output_survives_preemption_prefix_hits_and_the_longest_drafts(pool, see
 
 
 def test_runners_up_are_followed(pool):
-    def answer(branches):
-        request = build_request(
-            pool,
-            PROMPT[:40],
-            max_tokens=200,
-            seed=0,
-            ignore_eos=True,
-            speculation={"chain": ["far", "big"]},
-        )
-        return tiny.Bench(pool, branches=branches).run(request)[0]
+    def answers(branches):
+        settings = {"max_tokens": 200, "ignore_eos": True, "speculation": {"chain": ["far", "big"]}}
+        requests = (build_request(pool, PROMPT[:40], seed=seed, **settings) for seed in range(2))
+        outputs = [tiny.Bench(pool, branches=branches).run(request)[0] for request in requests]
+        return [o.token_ids for o in outputs], sum(o.metrics.chains.total() for o in outputs)
 
-    plain, branching = answer(False), answer(True)
-    assert branching.token_ids == plain.token_ids
-    assert branching.metrics.chains.total() < plain.metrics.chains.total()
+    (plain, plain_steps), (branching, steps) = answers(False), answers(True)
+    assert branching == plain
+    assert steps < plain_steps
 
 
 @pytest.mark.parametrize("kept", ["the answer", "the prompt but for its opening"])
