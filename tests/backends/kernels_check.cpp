@@ -116,7 +116,8 @@ void check_attention(const Kernels& kernels) {
 
 void check_rows(const Kernels& kernels) {
   constexpr int kSize = 96;
-  std::vector<float> x = normals(kSize), y = normals(kSize), normalised(kSize), gated = x, smooth = x, capped = x;
+  std::vector<float> x = normals(kSize), y = normals(kSize), normalised(kSize), gated = x,
+                     smooth = x, capped = x;
   kernels.normalise(x.data(), y.data(), kSize, 0.1f, normalised.data());
   kernels.gate(Activation::silu, x.data(), y.data(), kSize, gated.data());
   kernels.gate(Activation::gelu, x.data(), y.data(), kSize, smooth.data());
