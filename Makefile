@@ -19,7 +19,8 @@ test-gpu:
 	$(GPU_PYTHON) -m benchmarks.torch_backend --target random:1b
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
-# The native tests, on a build with AddressSanitizer and UBSan. Needs GCC.
+# The native tests, on a build with AddressSanitizer and UBSan. Needs GCC. The kernels are many
+# times slower there, so the long runs of test_near.py are left to `make test`.
 test-sanitized: .venv/installed
 	rm -rf build/sanitized
 	$(BIN)/pip install --quiet --no-deps --target build/sanitized . \
@@ -28,7 +29,8 @@ test-sanitized: .venv/installed
 	    LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.sanitized --capture=sys \
 	    tests/backends/test_native.py tests/backends/test_blocks.py tests/models/test_gguf.py \
-	    tests/kv tests/speculation/test_exactness.py -k "not real and not second_start"
+	    tests/kv/test_near.py::test_each_family_drafts_for_itself_and_changes_no_token \
+	    tests/kv/test_transcript.py tests/speculation/test_exactness.py -k "not real and not second_start"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
