@@ -119,7 +119,7 @@ def _forecast(arm: Entrant, context: int) -> tuple[float, float]:
     """Before a request runs: its predicted milliseconds a token, and for its drafters' catch-up."""
     planner, chain = arm.scheduler.assigner.planner, tuple(arm.speculation["chain"])
     plan = planner.predict(
-        chain, arm.speculation["lengths"], Costs(planner.profile, 0, Load(1, context))
+        chain, tuple(arm.speculation["lengths"]), Costs(planner.profile, 0, Load(1, context))
     )
     behind = [model for model in chain[:-1] if model in arm.scheduler.cache.pools]
     return plan.ms_per_token, sum(planner.catch_up_ms(model, context, context) for model in behind)
