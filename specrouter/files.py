@@ -1,17 +1,10 @@
 """Finding the files that ship with the package, and reading and writing the user's."""
 
-import codecs
+import json
 import os
 from pathlib import Path
 
 from specrouter.errors import SetupError
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def shipped(folder: str) -> Path:
@@ -21,18 +14,21 @@ def shipped(folder: str) -> Path:
 
 
 def read_text(path: Path) -> str:
-    """A file's text with plain line feeds, in UTF-8 unless a byte-order mark says otherwise."""
     try:
-        data = path.read_bytes()
-        encoding = next((e for mark, e in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-        text = data.decode(encoding)
+        return decoded(path.read_bytes(), str(path))
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
+
+
+def decoded(data: bytes, name: str, first_line: int = 1) -> str:
+    """UTF-8, 16 or 32 as text with plain line feeds. A code page could only be guessed."""
+    try:
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SetupError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
+        line = first_line + data.count(b"\n", 0, error.start)
+        raise SetupError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from error
     if "\0" in text:
-        raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8")
+        raise SetupError(f"{name} is not UTF-8 text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
