@@ -5,7 +5,8 @@ from pathlib import Path
 
 from specrouter.bench.summary import rate_ratio
 from specrouter.bench.workload import draw
-from specrouter.profiling.prompts import Sample, read_prompts
+from specrouter.profiling.prompts import read_prompts
+from specrouter.profiling.samples import Sample
 
 
 def by_kind(path: Path, each: int, seed: int) -> list[Sample]:

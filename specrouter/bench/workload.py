@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, cycle, islice, zip_longest
 
 from specrouter.models.tokenizer import Tokenizer
-from specrouter.profiling.prompts import Sample
+from specrouter.profiling.samples import Sample
 
 # Spec-Bench counts MT-Bench's eight categories as one kind.
 _MT_BENCH = {

@@ -23,7 +23,8 @@ from specrouter.library import load_pool
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.profiling.calibration import subject_of
-from specrouter.profiling.prompts import BUILT_IN, Sample, read_prompts
+from specrouter.profiling.prompts import BUILT_IN, read_prompts
+from specrouter.profiling.samples import Sample
 from specrouter.profiling.survey import survey
 from specrouter.routing.agreement import band
 from specrouter.routing.cost import Load

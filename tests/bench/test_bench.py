@@ -13,7 +13,7 @@ from specrouter.bench.results import Result, Turn
 from specrouter.bench.summary import summarise
 from specrouter.bench.workload import Task, Traffic, draw
 from specrouter.cli.app import app
-from specrouter.profiling.prompts import Sample
+from specrouter.profiling.samples import Sample
 from specrouter.server.app import create_app
 from tests.live import free_port, serve_app
 
