@@ -49,7 +49,19 @@ class Settings:
 def starting_settings(path: Path | None) -> Settings:
     if (settings := read_settings(path)) != Settings():
         log.info("Using the operator's settings in %s", path)
+    if settings.speculation == "off":
+        _warn_off(path, "chain", {"speculation": "auto"})
+    if not settings.share:
+        _warn_off(path, "rollout", {"share": 1})
     return settings
+
+
+def _warn_off(path: Path | None, route: str, undoing: Mapping[str, Any]) -> None:
+    log.warning(
+        "Speculation is off, by a saved setting. To turn it on, send PUT /admin/%s with %s, or "
+        "remove %s and restart",
+        *(route, json.dumps(undoing), path),
+    )
 
 
 def read_settings(path: Path | None) -> Settings:
