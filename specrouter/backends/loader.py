@@ -54,14 +54,14 @@ class Loader:
                 with _quiet():
                     executors[spec.name] = build(placement, capacity, target)
             except MemoryError:
-                if not target:
+                if not (target or spec.automatic):
                     raise
                 log.warning("Leaving out %s: there is not enough memory", spec.name)
             except SetupError as error:
                 broken = isinstance(error, trust.BrokenWeights)
                 if broken and placement is placements[-1]:
                     raise SetupError(f"cannot run {spec.model}: {error}") from error
-                if not (target or broken):
+                if not (target or broken or spec.automatic):
                     raise
                 log.warning("Leaving out %s: %s", spec.name, error)
         return executors

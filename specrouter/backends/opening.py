@@ -15,6 +15,7 @@ from specrouter.memo import Memo
 from specrouter.models import machine
 from specrouter.models.bridge import Bridge
 from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.known_drafters import with_known_drafter
 from specrouter.models.pool import Model, Pool
 from specrouter.models.pool_file import PoolSpec
 from specrouter.models.sources.known import download_of, open_source
@@ -44,6 +45,8 @@ def open_pool(
     check_downloads(spec, {name: download_of(name) for name in names}, _free_memory())
     sources = {name: open_source(name, memo, max_model_len) for name in names}
     target = sources[spec.target.model]
+    spec, found = with_known_drafter(spec, target, memo)
+    sources |= found
     shape = target.architecture
     tokenizer = Tokenizer(target.tokenizer, shape.vocabulary, target.end_tokens, chat_template)
     bridges = {
@@ -101,7 +104,10 @@ def _free_memory() -> dict[str, int]:
 def _with_what_fits(
     spec: PoolSpec, lay_out: Callable[[PoolSpec], tuple[Layout, KvPlan]], context: int
 ) -> tuple[Layout, KvPlan]:
-    """A drafter that nobody asked for may neither stop a start nor cost it a useful context."""
+    """A drafter that nobody asked for may neither stop a start nor cost it a useful context.
+
+    The last of them is the first to go.
+    """
     asked = replace(spec, drafters=tuple(each for each in spec.drafters if not each.automatic))
     if asked == spec:
         return lay_out(spec)
@@ -110,9 +116,11 @@ def _with_what_fits(
         useful = kv.pages * PAGE_SIZE >= min(context, _USEFUL_CONTEXT)
         if useful or kv.pages >= lay_out(asked)[1].pages:
             return whole, kv
-    plain = lay_out(asked)
-    log.warning("Leaving out the target's int4 copy: there is not enough memory")
-    return plain
+    last = next(each for each in reversed(spec.drafters) if each.automatic)
+    rest = replace(spec, drafters=tuple(each for each in spec.drafters if each is not last))
+    fewer = _with_what_fits(rest, lay_out, context)
+    log.warning("Leaving out %s: there is not enough memory", last.name)
+    return fewer
 
 
 def _bridge(drafter: Source, target: Source, tokenizer: Tokenizer) -> Bridge:

@@ -71,6 +71,7 @@ class PoolSpec:
     target: ModelSpec
     drafters: tuple[ModelSpec, ...] = ()
     rule: str = "shared-noise"
+    open_to_drafters: bool = False  # Only its target was named, so a known drafter may join it.
 
 
 def choose_pool(
@@ -113,26 +114,26 @@ def _around(target: str, drafts: Sequence[str]) -> PoolSpec:
     copy = replace(
         served, name=f"{served.name}-int4", quantization="int4", from_target=True, automatic=True
     )
-    return PoolSpec(served.name, served, tuple(drafters or [copy]))
+    return PoolSpec(served.name, served, tuple(drafters or [copy]), open_to_drafters=not drafters)
 
 
 def read_pool(path: Path) -> PoolSpec:
     return _Reader(path).pool()
 
 
-def _shipped() -> dict[str, Path]:
+def shipped_pools() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped("chains").glob("*.toml"))}
 
 
 def _is_model(name: str) -> bool:
     path = Path(name).expanduser()
-    if name.lower() in _shipped() or name.lower().endswith(".toml"):
+    if name.lower() in shipped_pools() or name.lower().endswith(".toml"):
         return False
     return is_gguf(name) or path.is_dir() or (not path.exists() and bool(_HUB_ID.fullmatch(name)))
 
 
 def _find(pool: str) -> Path:
-    known = _shipped()
+    known = shipped_pools()
     if pool.lower() in known:
         return known[pool.lower()]
     if Path(pool).expanduser().is_file():
