@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
@@ -77,7 +77,7 @@ class SpecRouter:
         """The whole answer. `settings` are named as in the HTTP API."""
         return Output.join(self.stream(prompt, **settings))
 
-    def stream(self, prompt: Prompt, **settings: Any) -> Iterator[Output]:
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Output, None, None]:
         """The answer, a step at a time. Closing the iterator cancels the rest."""
         request = build_request(self.pool, prompt, defaults=self.defaults, **settings)
         for warning in request.warnings:
@@ -106,7 +106,7 @@ class SpecRouter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _outputs(self, request: Request) -> Iterator[Output]:
+    def _outputs(self, request: Request) -> Generator[Output, None, None]:
         outputs: SimpleQueue[Output | SpecRouterError] = SimpleQueue()
         self.engine.submit({request: outputs.put})
         try:

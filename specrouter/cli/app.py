@@ -2,34 +2,48 @@
 
 import io
 import sys
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Annotated
 
 import typer
 
-from specrouter.cli.bench import bench
-from specrouter.cli.generate import generate
-from specrouter.cli.profile import profile
-from specrouter.cli.serve import serve
+from specrouter.cli.terminal import printable
 from specrouter.errors import SpecRouterError
 from specrouter.monitoring.logs import configure_logs
 
-app = typer.Typer(
-    help="Faster answers from a large language model, without changing one token.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for command in (serve, generate, profile, bench):
-    app.command()(command)
+# Each is a function in the module of its name.
+COMMANDS = ("serve", "chat", "generate", "pools", "profile", "bench")
+
+
+def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_specrouter)
+    for name in commands:
+        app.command()(getattr(import_module(f"specrouter.cli.{name}"), name))
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has every command, so it is built only for those who import it."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return build_app()
 
 
 def main() -> None:
     configure_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has every character.
         sys.stdout.reconfigure(errors="replace")
+    # Only the command that runs is imported, so that a small one never waits for the engine.
+    first = sys.argv[1:2]
+    needed = (
+        () if first == ["--version"] else [name for name in first if name in COMMANDS] or COMMANDS
+    )
     try:
-        sys.exit(app(standalone_mode=False))
+        sys.exit(build_app(needed)(standalone_mode=False))
     except SpecRouterError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {printable(str(error))}")
     except MemoryError:
         sys.exit("Error: not enough memory; choose a smaller pool, or lower --kv-memory")
     except (KeyboardInterrupt, typer.Abort):
@@ -40,3 +54,22 @@ def main() -> None:
         if message := error.format_message():
             print(f"Error: {message} See --help.", file=sys.stderr)
         sys.exit(2)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("specrouter", version("specrouter"))
+        raise typer.Exit
+
+
+def _specrouter(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Faster answers from a large language model, without changing one token."""

@@ -19,6 +19,7 @@ def option(name: str, description: str, **settings: Any) -> Any:
 
 
 Pool = Annotated[str | None, typer.Argument(help=POOL_HELP, envvar="SPECROUTER_POOL")]
+PoolOption = Annotated[str | None, option("--pool", POOL_HELP)]
 Target = Annotated[
     str | None,
     option("--target", "Instead of a pool: a GGUF file, owner/repo:Q4_K_M, a hub id or a folder."),
@@ -42,14 +43,26 @@ HubKernels = Annotated[
 KvMemory = Annotated[str | None, option("--kv-memory", "Memory for all KV caches, such as 4GiB.")]
 Prompts = Annotated[
     Path | None,
-    option(
-        "--prompts", "Text, JSON Lines, ShareGPT or OpenAI messages. By default, built-in ones."
-    ),
+    option("--prompts", "A file of text, CSV, TSV, JSON or JSON Lines. By default, built-in ones."),
 ]
 StateDir = Annotated[
     Path | None,
     option("--state-dir", "For profiles and admin settings. By default ~/.local/state/specrouter."),
 ]
+
+# Those of `generate` and `chat`.
+Url = Annotated[
+    str | None, option("--url", "Instead of a pool: a running server, such as localhost:8000.")
+]
+ClientKey = Annotated[str | None, option("--api-key", "The key of the server at --url.")]
+System = Annotated[str | None, option("--system", "The system message.")]
+MaxTokens = Annotated[
+    int | None, option("--max-tokens", "By default, until the answer ends.", min=1)
+]
+Temperature = Annotated[float, option("--temperature", "0 is greedy.", min=0)]
+Seed = Annotated[int | None, option("--seed", "Makes a sampled answer repeatable.")]
+Quiet = Annotated[bool, option("--quiet", "Print only the answer, and any warnings.")]
+Colour = Annotated[bool, option("--colour", "Colour each token by the level that proposed it.")]
 
 
 def parse_size(text: str) -> int:

@@ -1,37 +1,32 @@
 """`specrouter generate`"""
 
-import time
-from collections import Counter
-from itertools import cycle
+import sys
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from specrouter.cli import flags
-from specrouter.cli.flags import option
-from specrouter.cli.terminal import printable
-from specrouter.intake.checks import Prompt
-from specrouter.library import SpecRouter
-from specrouter.speculation.drafters.roster import levels_of
-
-_COLOURS = ("yellow", "red", "green", "cyan", "magenta", "blue")
+from specrouter.cli.answers import answerer_for
+from specrouter.cli.display import Display
+from specrouter.errors import SetupError
+from specrouter.files import decoded
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="What to ask.")],
-    pool: Annotated[str | None, option("--pool", flags.POOL_HELP)] = None,
+    command: typer.Context,
+    prompt: Annotated[str, typer.Argument(help="What to ask, or - for standard input.")],
+    pool: flags.PoolOption = None,
     target: flags.Target = None,
     draft: flags.Drafts = None,
     quantization: flags.Quantization = None,
-    max_tokens: Annotated[
-        int | None, option("--max-tokens", "By default, until the answer ends.", min=1)
-    ] = None,
-    temperature: Annotated[float, option("--temperature", "0 is greedy.", min=0)] = 0.0,
-    seed: Annotated[int | None, option("--seed", "Makes a sampled answer repeatable.")] = None,
-    colour: Annotated[
-        bool, option("--colour", "Colour each token by the level that proposed it.")
-    ] = False,
+    url: flags.Url = None,
+    api_key: flags.ClientKey = None,
+    system: flags.System = None,
+    max_tokens: flags.MaxTokens = None,
+    temperature: flags.Temperature = 0.0,
+    seed: flags.Seed = None,
+    quiet: flags.Quiet = False,
+    colour: flags.Colour = False,
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
@@ -39,41 +34,16 @@ def generate(
     state_dir: flags.StateDir = None,
 ) -> None:
     """Stream one chat answer, then show the chain used and its speed."""
-    with SpecRouter(
-        pool,
-        target=target,
-        drafts=draft or (),
-        quantization=quantization,
-        threads=threads,
-        backend=backend,
-        hub_kernels=hub_kernels,
-        instruction_set=instruction_set,
-        state_dir=state_dir,
-    ) as router:
-        chat = router.pool.tokenizer.can_chat
-        asked: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
-        levels = levels_of(router.pool)[:-1]
-        colours = dict(zip(levels, cycle(_COLOURS))) if colour else {}
-        times, tokens = [], Counter[str]()
-        for output in router.stream(
-            asked, max_tokens=max_tokens, temperature=temperature, seed=seed
-        ):
-            times.append(time.perf_counter())
-            for proposer, text in output.proposers:
-                tokens[proposer] += 1
-                typer.secho(
-                    printable(text), nl=False, fg=colours.get(proposer), color=colour or None
-                )
-    print()
-    console = Console(style="dim", markup=False, highlight=False, soft_wrap=True)
-    assert output.metrics
-    for chain, steps in output.metrics.chains.most_common():
-        console.print(f"Chain {' → '.join(chain)}: {steps} steps")
-    speed = (
-        f", {(tokens.total() - 1) / (times[-1] - times[0]):.1f} tokens/s after the first"
-        if times[1:]
-        else ""
-    )
-    console.print(f"{tokens.total()} tokens{speed}")
-    for proposer, count in tokens.most_common() if colour else ():
-        typer.secho(f"{proposer} proposed {count}", fg=colours.get(proposer), color=True)
+    if prompt == "-":
+        data = sys.stdin.buffer.read() if sys.stdin else b""
+        prompt = decoded(data, "standard input").rstrip("\n")
+        if not prompt.strip():
+            raise SetupError("standard input is empty; pipe a prompt in, or give one in place of -")
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": prompt})
+    display = Display(colour, quiet)
+    with answerer_for(command) as answerer:
+        if system and not answerer.can_chat:
+            raise SetupError(f"{answerer.name} has no chat template; leave out --system")
+        display.show(answerer.stream(messages if answerer.can_chat else prompt))
+    display.report()

@@ -1,31 +1,34 @@
 import json
-import logging
 import re
 import signal
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
 import pytest
 
 from specrouter import SpecRouter
-from specrouter.cli.app import main
 from specrouter.cli.flags import parse_size
-from tests.live import serve_process
+from specrouter.files import shipped
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["specrouter", *map(str, arguments)])
-        monkeypatch.setattr(logging.getLogger("specrouter"), "handlers", [])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, capsys.readouterr()
-
-    return run
+def test_version_and_pools_answer_without_the_engine():
+    script = (
+        "import sys; from specrouter.cli.app import main\n"
+        "sys.modules.update(dict.fromkeys(['torch', 'transformers', 'specrouter.engine']))\n"
+        "for sys.argv[1:] in ['--version'], ['pools']:\n"
+        "    try: main()\n"
+        "    except SystemExit as exit: assert not exit.code"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(f"specrouter {version('specrouter')}\n")
+    names = re.findall(r"(?m)^(\S+)  ", done.stdout)
+    assert sorted(names) == sorted(path.stem for path in shipped("chains").glob("*.toml"))
+    assert re.search(r"smollm2 .*1.7B-Instruct.* 135m, 360m, 1.7b-int4.*default", done.stdout)
 
 
 def test_generate_streams_the_answer_and_then_its_chain_and_speed(run, folder, monkeypatch):
@@ -75,6 +78,10 @@ def test_profile_prints_a_verdict_and_writes_what_the_next_start_uses(run, folde
             "could not be downloaded; check the name",
         ),
         (["generate", "Hi", "--draft", "x"], "--draft needs --target"),
+        (["generate", "-"], "standard input is empty"),
+        (["chat", "--url", "localhost", "--pool", "gpt2"], "leave out --pool or --url"),
+        (["chat", "--url", "file:///a"], "write it like http://"),
+        (["chta"], "No such command"),
         (["generate", "Hi", "--threads", "0"], "threads is 0"),
         (["generate", "Hi", "--backend", "gpu"], "use auto, native, triton, torch"),
         (["serve", "--port", "0", "--kv-memory", "lots"], "'lots' is not a size"),
@@ -107,30 +114,23 @@ def test_sizes():
     ]
 
 
-def test_a_key_from_the_environment_is_one_key_spaces_and_all(folder, monkeypatch):
+def test_serve_takes_one_key_from_the_environment_answers_and_stops_cleanly(folder, monkeypatch):
     monkeypatch.setenv("SPECROUTER_API_KEY", "my long secret")
-    with serve_process("--target", folder / "big") as (_, http):
-        replies = (
-            http.get("/v1/models", headers={"authorization": f"Bearer {key}"})
-            for key in ("my", "my long secret")
-        )
-        assert [reply.status_code for reply in replies] == [401, 200]
-
-
-def test_serve_answers_and_stops_cleanly(folder):
-    command = [
-        Path(sys.executable).with_name("specrouter"),
-        "serve",
-        folder / "tiny.toml",
-        "--port",
-        "0",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    command = [Path(sys.executable).with_name("specrouter"), "serve", folder / "tiny.toml"]
+    with subprocess.Popen([*command, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line for line in server.stderr if line.startswith("Serving")).split()[3][:-1]
-            reply = httpx.post(
-                f"{url}/completions", json={"prompt": "abc"}, trust_env=False, timeout=60
+            refused, reply = (
+                httpx.post(
+                    f"{url}/completions",
+                    json={"prompt": "abc"},
+                    headers={"authorization": f"Bearer {key}"},
+                    trust_env=False,
+                    timeout=60,
+                )
+                for key in ("my", "my long secret")
             )
+            assert (refused.status_code, reply.status_code) == (401, 200)
             assert reply.json()["usage"]["prompt_tokens"] == 3
             server.send_signal(signal.SIGINT)
             assert "Traceback" not in server.communicate(timeout=60)[1]
