@@ -60,6 +60,19 @@ def eventually(find, seconds=120):
     return found
 
 
+def trip_the_guard(http):
+    """With thresholds that no speculation can meet. Returns the rollout's report."""
+    http.put("/admin/slo", json={"red_speedup": 100, "green_speedup": 100})
+    http.put("/admin/rollout", json={"guard": True})
+
+    def tripped():
+        http.post("/v1/completions", json={"prompt": "a", "max_tokens": 200, "ignore_eos": True})
+        report = http.get("/admin/rollout").json()
+        return report["guard_tripped"] and report
+
+    return eventually(tripped)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

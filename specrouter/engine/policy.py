@@ -16,10 +16,21 @@ class Policy:
 
     pin: Speculation = field(default_factory=Speculation)
     share: float = 1.0  # Of the requests that leave it to the operator, those that speculate.
+    guard_reason: str | None = None  # Why the share is 0, if the guard made it so.
 
     @property
     def is_off(self) -> bool:
         return self.pin.is_off or not self.share
+
+    @property
+    def why_off(self) -> str:
+        """Every cause, since lifting only one of two changes nothing."""
+        causes = ["the operator has turned speculation off"] if self.pin.is_off else []
+        if self.guard_reason:
+            causes.append(f"the guard set the share to 0 in a red zone ({self.guard_reason})")
+        elif not self.share:
+            causes.append("the share of requests that speculate is set to 0")
+        return ", and ".join(causes)
 
     def decide(self, request: Request, target: str, unusable: Container[str] = ()) -> Speculation:
         """The operator's "off" wins, then the request's own field, then the share, then the pin.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from specrouter.engine.request import Speculation
 from specrouter.engine.scheduler import Scheduler
@@ -33,7 +33,8 @@ class Conditions(TypedDict):
 class ChainReport(TypedDict):
     active: ActiveReport
     candidates: list[PlanReport]
-    speculation: str
+    speculation: str  # What is in force.
+    pin: Any  # What the operator has chosen, as the API writes it. A share of 0 overrides it.
     conditions: Conditions
     promise: str
 
@@ -65,9 +66,8 @@ class ProfileReport(TypedDict):
 
 def chain_report(scheduler: Scheduler) -> ChainReport:
     """Predictions are for the temperature and the load of the latest step."""
-    profile, activity, pin = scheduler.profile, scheduler.activity, scheduler.policy.pin
-    if scheduler.policy.is_off:
-        pin = Speculation((profile.target,))
+    profile, activity, policy = scheduler.profile, scheduler.activity, scheduler.policy
+    pin = Speculation((profile.target,)) if policy.is_off else policy.pin
     band, load = activity.band, activity.load
     ranked = scheduler.assigner.planner.rank(band, load)
     alone = next(plan for plan in ranked if len(plan.chain) == 1)
@@ -88,7 +88,7 @@ def chain_report(scheduler: Scheduler) -> ChainReport:
     if predicted and not pin.lengths:  # Its lengths and branches follow its confidences.
         active = replace(active, ms_per_token=predicted)
     if pin.chain:
-        reason = "turned off by the operator" if pin.is_off else "pinned by the operator"
+        reason = policy.why_off or "pinned by the operator"
     elif chain == ranked[0].chain:
         reason = "it has the lowest predicted time per token"
     else:
@@ -101,6 +101,7 @@ def chain_report(scheduler: Scheduler) -> ChainReport:
         },
         "candidates": [describe(plan) for plan in ranked],
         "speculation": "auto" if not pin.chain else "off" if pin.is_off else "pinned",
+        "pin": policy.pin.spelt(),
         "conditions": {
             "temperature": band,
             "requests": load.requests,

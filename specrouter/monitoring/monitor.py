@@ -33,13 +33,13 @@ class RolloutReport(TypedDict):
     audit: float
     guard: bool
     guard_tripped: bool
+    guard_reason: str | None
     audits: AuditReport
 
 
 class Monitor:
     def __init__(self, door: Door, settings: Settings, save: Save) -> None:
         self.settings = Settings()
-        self.tripped = False  # Whether it was the guard that set the share to 0.
         self._door = door
         self._save = save
         self._metrics = metrics.Metrics()
@@ -61,13 +61,13 @@ class Monitor:
         return self._save({name: getattr(self.settings, name) for name in changes})
 
     def adopt(self, settings: Settings) -> None:
-        policy = Policy(parse_speculation(settings.speculation, self._door.pool), settings.share)
+        pin = parse_speculation(settings.speculation, self._door.pool)
+        policy = Policy(pin, settings.share, settings.guard_reason)
         if policy != self._door.policy:
             self._slo.forget()
             if not policy.is_off and policy.share < 1:  # A new comparison starts.
                 for arm in self._arms.values():
                     arm.clear()
-        self.tripped &= not settings.share
         self._door.steer(policy)
         self.settings = replace(settings, speculation=policy.pin.spelt())
 
@@ -130,7 +130,7 @@ class Monitor:
         return self._door.profile()
 
     def slo(self) -> SloReport:
-        return self._slo.report(self.settings, self._door.policy.is_off, self._door.band)
+        return self._slo.report(self.settings, self._door.policy.why_off, self._door.band)
 
     def rollout(self) -> tuple[RolloutReport, list[rollout.Trace]]:
         """With the traces, to be compared off the engine's thread."""
@@ -138,7 +138,8 @@ class Monitor:
             share=self.settings.share,
             audit=self.settings.audit,
             guard=self.settings.guard,
-            guard_tripped=self.tripped,
+            guard_tripped=self.settings.guard_reason is not None,
+            guard_reason=self.settings.guard_reason,
             audits=self._auditor.report(),
         )
         # Load changes, so the arms must cover the same stretch of time.
@@ -152,5 +153,4 @@ class Monitor:
     def _guard(self) -> None:
         if (report := self.slo())["zone"] == "red":
             log.warning("The guard turns speculation off: %s", report["reason"])
-            self.change(share=0.0)
-            self.tripped = True
+            self.change(share=0.0, guard_reason=report["reason"])

@@ -15,7 +15,8 @@ from specrouter.files import read_text, write_text
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
+_READABLE = (1, VERSION)  # Version 1 lacks only `guard_reason`, whose default holds for it.
 _LOCK_S = 1  # Another server holds the lock only while it writes.
 
 # Keeps changed fields across restarts, or says why it could not.
@@ -28,6 +29,7 @@ class Settings:
     share: float = 1.0
     audit: float = 0.0  # The share of speculated answers that are decoded again.
     guard: bool = False  # Whether a red zone sets the share to 0.
+    guard_reason: str | None = None  # Why it did. This lasts until the share is raised.
     green_acceptance: float = 0.7
     green_speedup: float = 1.5
     red_acceptance: float = 0.5
@@ -41,6 +43,8 @@ class Settings:
                 raise RequestError(f"{field.name} must be a number from 0 to {most}", field.name)
         if type(self.guard) is not bool:
             raise RequestError("guard must be true or false", "guard")
+        if self.share:
+            object.__setattr__(self, "guard_reason", None)
         for name in ("acceptance", "speedup"):
             if getattr(self, f"red_{name}") > getattr(self, f"green_{name}"):
                 raise RequestError(f"red_{name} must not exceed green_{name}", f"red_{name}")
@@ -70,7 +74,7 @@ def read_settings(path: Path | None) -> Settings:
         return Settings()
     try:
         stored = dict(json.loads(read_text(path)))
-        if (version := stored.pop("version")) == VERSION:
+        if (version := stored.pop("version")) in _READABLE:
             return Settings(**stored)
     except (SetupError, RequestError, KeyError, TypeError, ValueError) as error:
         aside = path.with_suffix(".corrupt")

@@ -70,13 +70,13 @@ class Slo:
         """What was seen under other settings says nothing of the new ones."""
         self._readings.clear()
 
-    def report(self, settings: Settings, is_off: bool, band: float) -> SloReport:
+    def report(self, settings: Settings, why_off: str, band: float) -> SloReport:
         recent = [r for r in self._readings if r.at > time.monotonic() - _MEMORY_S]
         allowed = [reading for reading in recent if reading.may_speculate]
         acceptance, ms = _acceptance(allowed), sum(reading.ms for reading in allowed)
         speedup = sum(reading.plain_ms for reading in allowed) / ms if ms else None
-        if is_off:
-            zone, reason = "standby", "the operator has turned speculation off"
+        if why_off:
+            zone, reason = "standby", why_off
         elif len(recent) >= _FEWEST_STEPS and not allowed:
             zone, reason = "standby", "no request asks for speculation"
         elif len(allowed) < _FEWEST_STEPS or speedup is None:

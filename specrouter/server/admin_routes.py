@@ -57,7 +57,8 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
         """The zone, acceptance by context length, and drift. With replicas, the worst one's."""
         reports = await engines.gather(Monitor.slo)
         worst = max(reports.values(), key=lambda r: (ZONES.index(r["zone"]), len(r["drift"])))
-        return {**worst, "replicas": {str(i): report["zone"] for i, report in reports.items()}}
+        zones = {str(i): report["zone"] for i, report in reports.items()}
+        return {**worst, "replicas": zones, "replicas_down": engines.count - len(reports)}
 
     @routes.put("/admin/slo")
     async def set_thresholds(body: ThresholdsBody) -> dict[str, Any]:
@@ -72,9 +73,9 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
             audits["checked"] += other["checked"]
             audits["differed"] += other["differed"]
             audits["differences"] += other["differences"]
-        tripped = any(state["guard_tripped"] for state in states)
+        state = max(states, key=lambda state: state["guard_tripped"])  # The others soon follow it.
         arms = await asyncio.to_thread(compare, [trace for own in traces for trace in own])
-        return {**states[0], "guard_tripped": tripped, "audits": audits, **arms}
+        return {**state, "audits": audits, **arms}
 
     @routes.put("/admin/rollout")
     async def roll_out(body: RolloutBody) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from specrouter import SetupError, SpecRouter
 from specrouter.server.replicas.balance import prefix_of, ranked
 from specrouter.server.replicas.cluster import private_ray, share_out
 from tests import tiny
-from tests.live import eventually, serve_process
+from tests.live import eventually, serve_process, trip_the_guard
 
 BODY = {"max_tokens": 30, "seed": 1, "ignore_eos": True, "return_token_ids": True}
 ENDLESS = {"max_tokens": 60_000, "stream": True, "speculation": "off"}
@@ -163,6 +163,15 @@ def test_more_than_five_run_at_once_and_cancellation_passes_through(http, prompt
     eventually(lambda: gauge(http, "num_requests_running") == [0, 0], 20)
 
 
+def test_one_replicas_guard_stops_them_all_and_each_says_so(http):
+    cause = trip_the_guard(http)["guard_reason"]
+    eventually(lambda: gauge(http, "rollout_share") == [0, 0])
+    for replica in (0, 1):
+        reason = http.get(f"/admin/chain?replica={replica}").json()["active"]["reason"]
+        assert reason == f"the guard set the share to 0 in a red zone ({cause})"
+    assert not http.put("/admin/rollout", json={"share": 1, "guard": False}).json()["guard_tripped"]
+
+
 def test_a_killed_replica_fails_its_own_requests_and_comes_back_with_the_settings(http, prompts):
     http.put("/admin/chain", json={"speculation": PIN})
     assert http.put("/admin/rollout", json={"share": 0.75}).json()["share"] == 0.75
@@ -184,6 +193,7 @@ def test_a_killed_replica_fails_its_own_requests_and_comes_back_with_the_setting
             1,
         )
         assert spared.status_code == 200
+        assert http.get("/admin/slo").json()["replicas_down"] == 1
     eventually(lambda: gauge(http, "replicas_down") == [0])
     assert gauge(http, "rollout_share") == [0.75, 0.75]
     assert http.get("/admin/chain?replica=0").json()["active"].items() >= PIN.items()

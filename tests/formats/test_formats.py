@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import pytest
+
 from specrouter.models.pool_file import ModelSpec, PoolSpec, read_pool
 from specrouter.monitoring.settings import read_settings
 from specrouter.routing.profile_file import Subject, read_profile
@@ -22,12 +24,12 @@ def test_a_pool_file_of_version_1():
     assert read_pool(HERE / "pool-1.toml") == PoolSpec("sample", target, drafters, "classical")
 
 
-def test_admin_settings_of_version_1(tmp_path):
-    text = (HERE / "admin-1.json").read_text()
+@pytest.mark.parametrize("version", [1, 2])
+def test_admin_settings_of_each_version(tmp_path, version):
+    text = (HERE / f"admin-{version}.json").read_text()
     (tmp_path / "copy.json").write_text(text)  # A file that cannot be read is moved.
-    assert {"version": 1, **asdict(read_settings(tmp_path / "copy.json"))}.items() >= json.loads(
-        text
-    ).items()
+    settings = asdict(read_settings(tmp_path / "copy.json"))
+    assert {"version": version, **settings}.items() >= json.loads(text).items()
 
 
 def test_a_profile_of_version_1():

@@ -91,7 +91,7 @@ def test_the_guard_goes_back_to_nothing_on_red_and_only_then(pair):
     assert not bench.saved
     pair.hard = True
     assert bench.traffic(20)["zone"] == "standby"
-    assert bench.saved == [{"share": 0}]
+    assert bench.saved == [{"share": 0, "guard_reason": bench.monitor.rollout()[0]["guard_reason"]}]
     assert bench.monitor.rollout()[0]["guard_tripped"]
     bench.monitor.change(share=0.5)
     assert not bench.monitor.rollout()[0]["guard_tripped"]

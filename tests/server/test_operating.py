@@ -9,7 +9,7 @@ from specrouter import SetupError, SpecRouter
 from specrouter.monitoring.settings import Settings, read_settings
 from specrouter.server.access import Access
 from specrouter.server.app import create_app
-from tests.live import eventually, serve_app, serve_process
+from tests.live import eventually, serve_app, serve_process, trip_the_guard
 
 BODY = {
     "prompt": "a secret prompt that fills two pages",
@@ -49,6 +49,29 @@ def test_settings_survive_a_restart_and_a_pin_that_no_longer_fits_is_dropped(
     assert "Dropping the saved pin" in caplog.text
 
 
+def test_the_guard_is_named_after_a_restart_and_until_the_share_is_raised(folder, tmp_path):
+    state, pool = tmp_path / "s.json", {"pool": folder / "tiny.toml"}
+
+    def reasons(http):
+        chain, slo = (http.get(f"/admin/{name}").json() for name in ("chain", "slo"))
+        return {chain["active"]["reason"], slo["reason"]}
+
+    with restarted(pool, state) as http:
+        http.put("/admin/chain", json={"speculation": PIN})
+        cause = trip_the_guard(http)["guard_reason"]
+    with restarted(pool, state) as http:
+        assert reasons(http) == {f"the guard set the share to 0 in a red zone ({cause})"}
+        report = http.get("/admin/chain").json()
+        assert (report["speculation"], report["pin"]) == ("off", PIN)
+        for share in (1, 0):
+            assert not http.put("/admin/rollout", json={"share": share}).json()["guard_tripped"]
+    with restarted(pool, state) as http:
+        assert reasons(http) == {"the share of requests that speculate is set to 0"}
+        http.put("/admin/chain", json={"speculation": "off"})
+        [both] = reasons(http)
+        assert both.startswith("the operator has turned speculation off, and the share")
+
+
 def test_a_state_file_that_cannot_be_used_is_never_overwritten(folder, tmp_path):
     state, pool = tmp_path / "s.json", {"target": folder / "big"}
     state.write_text('{"version": 1, "sha')
@@ -59,8 +82,8 @@ def test_a_state_file_that_cannot_be_used_is_never_overwritten(folder, tmp_path)
         reply = http.put("/admin/chain", json={"speculation": "off"}).json()
         assert reply["speculation"] == "off"
         assert "only until a restart" in reply["warning"]
-    state.write_text('{"version": 2}')
-    with pytest.raises(SetupError, match="format version 2"), restarted(pool, state):
+    state.write_text('{"version": 3}')
+    with pytest.raises(SetupError, match="format version 3"), restarted(pool, state):
         pass
 
 

@@ -78,15 +78,15 @@ class Fleet:
             revision = self._revision
             try:
                 async with asyncio.timeout(_ANSWER_S):
-                    tripped = await self._handles[index].sync.remote(revision)
+                    guard_reason = await self._handles[index].sync.remote(revision)
             except Exception:
                 self._lose(index)
             else:
                 if index not in self._up:
                     log.info("Replica %d is back", index)
                     self._up.add(index)
-                if tripped and revision is self._revision:
-                    self._revise({"share": 0.0})
+                if guard_reason and revision is self._revision:
+                    self._revise({"share": 0.0, "guard_reason": guard_reason})
             await asyncio.sleep(_POLL_S)
 
     def stop(self, reason: EngineError) -> None:

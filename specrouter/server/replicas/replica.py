@@ -54,15 +54,16 @@ class Replica:
         if self._router.engine.failure.done():
             raise self._router.engine.failure.result()
 
-    async def sync(self, revision: Revision) -> bool:
-        """Says whether the guard has tripped here since that revision."""
+    async def sync(self, revision: Revision) -> str | None:
+        """Says why, if the guard has tripped here since that revision."""
         self.check_health()
         number, settings = revision
         async with self._adopting:
             if number > self._revision:
                 await self._engine.call(lambda monitor: monitor.adopt(settings))
                 self._revision = number
-        return number == self._revision and self._engine.monitor.tripped and settings.share > 0
+        is_news = number == self._revision and settings.share > 0
+        return self._engine.monitor.settings.guard_reason if is_news else None
 
     async def refusal(self, settings: Settings) -> tuple[str, str | None] | None:
         """Why this pool cannot take these settings, if it cannot."""
