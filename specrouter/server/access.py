@@ -15,7 +15,8 @@ from specrouter.errors import SetupError
 from specrouter.server import dashboard
 from specrouter.server.errors import error_response
 
-OPEN_PATHS = ("/health", *dashboard.FILES)  # The page holds no data, and asks for the key itself.
+# The pages hold no data, and ask for the key themselves. With a slash, each leads to its page.
+OPEN_PATHS = ("/health", "/", "/dashboard/", "/docs/", *dashboard.FILES)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Access:
             keys = (self.admin_key,) if self.admin_key else ()
         if keys and not _valid(sent, keys):
             message = "send a valid key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            if _valid(sent, self.api_keys):
+                message = "that is an API key, and /admin takes only the one given as --admin-key"
+            elif any(sent):
+                message = "that key is not one of this server's"
             return error_response(
                 401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"}
             )
@@ -70,7 +75,8 @@ class Gate:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        sent = [key.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        key = key.strip(" \t")  # Read as Latin-1, the last byte of a letter can be white space too.
+        sent = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         key = _valid(sent, (*self._access.api_keys, self._access.admin_key))
         cache_scope = hashlib.sha256(key.encode()).hexdigest() if self._access.api_keys else ""
         scope.setdefault("state", {})["cache_scope"] = cache_scope
