@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import Counter
 
 from specrouter.engine.options import REQUEST_TIMEOUT_S
@@ -53,7 +52,7 @@ def client_routes(router: SpecRouter, names: Sequence[str], request_timeout: flo
 
 def app_over(engines: Engines, clients: APIRouter, access: Access) -> FastAPI:
     def paths() -> list[str]:
-        return [*app.openapi()["paths"], "/docs", "/openapi.json", *FILES]
+        return [*app.openapi()["paths"], "/openapi.json", *FILES]
 
     app = FastAPI(
         title="SpecRouter",
@@ -78,17 +77,13 @@ def app_over(engines: Engines, clients: APIRouter, access: Access) -> FastAPI:
         app.add_middleware(UnderRoot, root=access.root_path, paths=paths)
     errors.install(app)
 
-    @app.get("/docs", include_in_schema=False)
-    async def docs() -> Response:
-        return get_swagger_ui_html(openapi_url="openapi.json", title=app.title)
-
     @app.get("/health", responses={503: {"description": "The engine has stopped."}})
     async def health() -> Response:
         if engines.can_serve:
             return errors.AsciiJSON({"status": "ok"})
         return errors.error_response(503, "the engine has stopped")
 
-    for routes in (admin_routes(engines, responses), dashboard_routes(), clients):
+    for routes in (admin_routes(engines, responses), dashboard_routes(access.root_path), clients):
         app.include_router(routes)
     openapi.correct(app.openapi())
     return app

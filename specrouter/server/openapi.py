@@ -16,6 +16,22 @@ _ERRORS = {
     500: "The request failed.",
     504: "The request passed its time limit.",
 }
+_CHAT = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+# Left to itself, the page fills in every field, with values that are refused.
+_EXAMPLES = {
+    "/v1/completions": {"prompt": "The capital of France is", "max_tokens": 16},
+    "/v1/chat/completions": _CHAT | {"max_tokens": 32},
+    "/v1/messages": _CHAT | {"max_tokens": 32},
+    "/v1/messages/count_tokens": _CHAT,
+    "/v1/responses": {"input": "What is the capital of France?", "max_output_tokens": 32},
+    "/v1/responses/input_tokens": {"input": "What is the capital of France?"},
+    "/infill": {"input_prefix": "def add(a, b):\n", "input_suffix": "\n", "n_predict": 16},
+    "/tokenize": {"prompt": "The capital of France is"},
+    "/detokenize": {"tokens": [100, 101]},
+    "/admin/chain": {"speculation": "auto"},
+    "/admin/rollout": {"share": 1},
+    "/admin/slo": {"drift": 0.15},
+}
 
 
 class Problem(BaseModel):
@@ -176,8 +192,13 @@ def correct(document: dict[str, Any]) -> None:
             operation["responses"].pop("422", None)
             for status, meaning in _ERRORS.items():
                 operation["responses"][str(status)] = {"description": meaning, "content": content}
+            operates = path.startswith(("/admin", "/health", "/metrics"))
+            operation["tags"] = ["Operators" if operates else "Clients"]
+            if path in _EXAMPLES and (body := operation.get("requestBody")):
+                body["content"]["application/json"]["example"] = _EXAMPLES[path]
             if path != "/health":
                 operation["security"] = [{}, {"key": []}]
+    document["tags"] = [{"name": "Clients"}, {"name": "Operators"}]
     error = Error.model_json_schema(ref_template="#/components/schemas/{model}")
     document["components"]["schemas"] |= {**error.pop("$defs"), "Error": error}
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

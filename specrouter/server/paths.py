@@ -23,8 +23,8 @@ class UnderRoot:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "")
-        if path.startswith(f"{self._root}/") and path not in self._paths():
-            path = path.removeprefix(self._root)
+        if f"{path}/".startswith(f"{self._root}/") and path not in self._paths():
+            path = path.removeprefix(self._root) or "/"
             scope = {**scope, "path": path, "raw_path": quote(path).encode()}
         await self._app(scope, receive, send)
 

@@ -150,6 +150,8 @@ def test_replicas_on_two_nodes_answer_as_one_server_does(http, model, prompts):
     assert "/v1/responses" in http.post("/responses").json()["error"]["message"]
     assert http.get("/v1/models/big").json()["id"] == "big"
     assert {"/v1/completions", "/admin/slo"} <= http.get("/openapi.json").json()["paths"].keys()
+    assert http.get("/", follow_redirects=True).url.path == "/dashboard"
+    assert http.get("/docs/swagger-ui-bundle.js").status_code == 200
     assert http.put("/admin/chain", json={"speculation": {"chain": ["nobody"]}}).status_code == 400
 
 

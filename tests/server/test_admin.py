@@ -1,6 +1,7 @@
 import pytest
 
 from specrouter.server.access import Access
+from specrouter.server.dashboard import FILES
 
 BODY = {"prompt": "abc", "max_tokens": 40, "temperature": 0, "ignore_eos": True}
 PIN = {"chain": ["near", "big"], "lengths": [3]}
@@ -79,3 +80,24 @@ def test_a_loopback_server_answers_only_to_local_names(http):
     assert [http.get("/v1/models", headers={"host": h}).status_code for h in hosts] == [200] * 4 + [
         403
     ]
+
+
+def test_only_the_pages_open_without_a_key_and_they_are_the_same_on_every_server(serving, chatty):
+    with serving(Access(api_keys=("user",), admin_key="boss")) as http:
+        for path in ("/", "/dashboard/", "/docs/", *FILES):
+            ours, theirs = (each.get(path, follow_redirects=True) for each in (http, chatty.http))
+            assert (ours.status_code, ours.content) == (200, theirs.content)
+        for path in ("/openapi.json", "/dashboard/__init__.py", "/docs/other", "/metrics"):
+            assert http.get(path).status_code == 401
+
+
+def test_every_body_has_an_example_that_is_served(serving, chatty):
+    with serving(router=chatty.router) as http:
+        statuses = {
+            path: http.request(method, path, json=body["content"]["application/json"]["example"])
+            for path, operations in http.get("/openapi.json").json()["paths"].items()
+            for method, operation in operations.items()
+            if (body := operation.get("requestBody"))
+        }
+    assert {"/infill", "/admin/slo"} <= statuses.keys()
+    assert [path for path, reply in statuses.items() if reply.status_code != 200] == []

@@ -23,7 +23,8 @@ def test_listed_hosts_and_a_root_path_get_in_but_never_round_a_guard(serving):
             assert status(f"{root}/admin/chain", "localhost") == 200
         assert status("/llm/llm/admin/chain", "llm.example.test") == 404
         assert http.get("/llm/openapi.json").json()["servers"] == [{"url": "/llm"}]
-        assert "url: 'openapi.json'" in http.get("/llm/docs").text
+        for door in ("/", "/llm", "/llm/"):
+            assert http.get(door).headers["location"] == "/llm/dashboard"
         moved = http.post("/llm/v1/completions/?a=1", json=BODY, follow_redirects=True)
         assert (moved.status_code, moved.url.raw_path) == (200, b"/llm/v1/completions?a=1")
         assert http.get("/llm/v1/model").json()["error"]["message"].endswith(" /llm/v1/models")
