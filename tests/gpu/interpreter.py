@@ -12,8 +12,16 @@ def tighten(monkeypatch):
     _check_addresses(monkeypatch)
     _poison_scratch(monkeypatch)
     _patch_once_a_launch(monkeypatch)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
     # It spends half its time on checks of overflow whose results only debug mode reads.
     monkeypatch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
+
+
+def _dot(builder, a, b, sums, *_):
+    """Every row is summed alike, as on a GPU. On some CPUs, numpy's BLAS has an order for each."""
+    left, right = (np.ascontiguousarray(each.data, sums.data.dtype) for each in (a, b))
+    product = np.einsum("...mk,...kn->...mn", left, right)
+    return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
 
 
 def _check_addresses(monkeypatch):
