@@ -2,14 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find specrouter/backends/native/csrc -type f)
 
-.PHONY: serve test test-gpu test-sanitized lint format
+.PHONY: serve test test-builds test-gpu test-sanitized lint format
 
 # For example: make serve ARGS="smollm2-small --port 8080"
 serve: .venv/installed
 	$(BIN)/specrouter serve $(ARGS)
 
+# A worker for each core. Their idle threads sleep, or they would spin on each other's cores.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest \
+    --numprocesses auto --maxprocesses 4 --dist loadfile
+
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not builds" $(ARGS)
+
+test-builds: .venv/installed
+	$(PYTEST) -m builds $(ARGS)
 
 # Needs only a Python that has torch, Triton, transformers and pytest: no network and no build.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))

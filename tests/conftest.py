@@ -8,6 +8,9 @@ from specrouter.models.pool_file import read_pool
 from tests import tiny
 from tests.gpu import conftest  # noqa: F401 (before any test's imports load Triton)
 
+# Side by side, workers whose idle threads spin would take each other's cores.
+THREADS = 1 if "PYTEST_XDIST_WORKER" in os.environ else None
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -34,9 +37,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pool(folder):
-    return open_pool(read_pool(folder / "tiny.toml"))
+    return open_pool(read_pool(folder / "tiny.toml"), threads=THREADS)
 
 
 @pytest.fixture(scope="session")
 def classical_pool(folder):
-    return open_pool(read_pool(folder / "classical.toml"))
+    return open_pool(read_pool(folder / "classical.toml"), threads=THREADS)

@@ -9,6 +9,8 @@ import pytest
 import specrouter
 from tests.live import program
 
+pytestmark = pytest.mark.builds
+
 SOURCE = Path(specrouter.__file__).parent / "backends" / "native" / "csrc"
 FLAGS = ["-std=c++20", "-O3", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{SOURCE}"]
 UNITS = {

@@ -112,6 +112,7 @@ def test_attention_reaches_slots_beyond_32_bits():
     assert torch.equal(mixed.view(2, 128), values[:, 0, 128:])
 
 
+@pytest.mark.builds
 def test_every_kernel_compiles_for_real_gpus_within_their_shared_memory():
     """Triton's compiler needs no GPU, but cannot share a process with its interpreter."""
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
