@@ -17,6 +17,11 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "Speculation does not pay."}
+      - alert: SpecRouterGuardTripped # The guard leaves the red zone before that alert can fire.
+        expr: specrouter:guard_tripped == 1
+        for: 0m
+        labels: {severity: warning}
+        annotations: {summary: "The guard has turned speculation off, until the share is raised."}
       - alert: SpecRouterYellow
         expr: specrouter:slo_zone{zone="yellow"} == 1
         for: 25m

@@ -131,6 +131,7 @@ def gauges(door: Door, slo: SloReport, differed: int) -> list[Metric]:
         ),
         gauge("drifting_pairs", "Pairs whose acceptance has fallen.", len(slo["drift"])),
         gauge("rollout_share", "The share of requests that speculate.", door.policy.share),
+        gauge("guard_tripped", "1 if the guard set that to 0.", bool(door.policy.guard_reason)),
         CounterMetricFamily(
             PREFIX + "num_preemptions", "Requests that gave up their pages.", occupancy.preemptions
         ),

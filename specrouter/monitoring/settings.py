@@ -55,6 +55,8 @@ def starting_settings(path: Path | None) -> Settings:
         log.info("Using the operator's settings in %s", path)
     if settings.speculation == "off":
         _warn_off(path, "chain", {"speculation": "auto"})
+    if settings.guard_reason:
+        log.warning("The guard set the share to 0 in a red zone (%s)", settings.guard_reason)
     if not settings.share:
         _warn_off(path, "rollout", {"share": 1})
     return settings

@@ -7,6 +7,7 @@ tests:
       - {series: 'specrouter:replicas_down', values: 0x10 1x30}
       - {series: 'specrouter:slo_zone{zone="red"}', values: 0x10 1x30}
       - {series: 'specrouter:slo_zone{zone="yellow"}', values: 0x10 1x30}
+      - {series: 'specrouter:guard_tripped', values: 0x10 1x30}
       - {series: 'specrouter:drifting_pairs', values: 0x10 2x30}
       - {series: 'specrouter:audit_differences_total', values: 0x10 1x30}
       - {series: 'specrouter:slo_zone{zone="standby"}', values: 1x10 0x30}
@@ -26,6 +27,7 @@ tests:
           - {labels: '{alertname="SpecRouterDown"}', value: 1}
           - {labels: '{alertname="SpecRouterReplicaDown"}', value: 1}
           - {labels: '{alertname="SpecRouterRed"}', value: 1}
+          - {labels: '{alertname="SpecRouterGuardTripped"}', value: 1}
           - {labels: '{alertname="SpecRouterYellow"}', value: 1}
           - {labels: '{alertname="SpecRouterDrift"}', value: 1}
           - {labels: '{alertname="SpecRouterAuditDiffers"}', value: 1}

@@ -49,7 +49,7 @@ def test_settings_survive_a_restart_and_a_pin_that_no_longer_fits_is_dropped(
     assert "Dropping the saved pin" in caplog.text
 
 
-def test_the_guard_is_named_after_a_restart_and_until_the_share_is_raised(folder, tmp_path):
+def test_the_guard_is_named_after_a_restart_and_until_the_share_is_raised(folder, tmp_path, caplog):
     state, pool = tmp_path / "s.json", {"pool": folder / "tiny.toml"}
 
     def reasons(http):
@@ -61,6 +61,8 @@ def test_the_guard_is_named_after_a_restart_and_until_the_share_is_raised(folder
         cause = trip_the_guard(http)["guard_reason"]
     with restarted(pool, state) as http:
         assert reasons(http) == {f"the guard set the share to 0 in a red zone ({cause})"}
+        assert f"The guard set the share to 0 in a red zone ({cause})" in caplog.messages
+        assert "\nspecrouter:guard_tripped 1.0\n" in http.get("/metrics").text
         report = http.get("/admin/chain").json()
         assert (report["speculation"], report["pin"]) == ("off", PIN)
         for share in (1, 0):
@@ -138,6 +140,7 @@ def test_metrics_agree_with_the_responses(folder):
         ("num_requests_waiting",): 0,
         ("http_responses_total", "400"): 1,
         ("slo_zone", "unknown"): 1,
+        ("guard_tripped",): 0,
     }
     assert {key: values.get(key) for key in expected} == expected
     assert "secret" not in text
