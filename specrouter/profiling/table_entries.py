@@ -30,25 +30,31 @@ def table_entries(path: Path, text: str, expected: bool) -> Entries | None:
     """
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     tops = {each: _rows(path, text, each, _TOP) for each in (*_SEPARATORS, _NO_SEPARATOR)}
-    headers = [(each, at) for each, rows in tops.items() for at in _headers(rows)]
-    # A header of several names is the surest, and more so if the rows below are as wide.
-    wide = [(each, at) for each, at in headers if sum(map(bool, tops[each][at].cells)) > 1]
-    sure = [(each, at) for each, at in wide if _is_even(tops[each][at:])]
-    if not expected:
-        headers = [(each, at) for each, at in headers if not at and tops[_NO_SEPARATOR][1:]]
-        headers, wide = [found for found in headers if found[0] == _NO_SEPARATOR], []
-    alone = sorted(headers, key=lambda found: (-found[1], found[0] != _NO_SEPARATOR))
-    for separator, at in (*sure, *wide, *alone):
+    if found := _find_header(tops, expected):
+        separator, at = found
         header, *rows = _rows(path, text, separator)[at:]
+        if separator == _NO_SEPARATOR and any(_is_even(top[at + 1 :]) for top in tops.values()):
+            log.warning("%s names one column, so each whole row is a prompt", path)
         return _named(path, header, rows)
-    if any(_is_even(rows[-_TOP // 2 :]) for each, rows in tops.items() if expected or each == "\t"):
-        if expected:
-            raise SetupError(f"{path} has no column of prompts; put {USUAL_KEYS} in its header row")
-        log.warning("%s has tabs but no column named prompt, so each whole line is one", path)
     if not expected:
+        if _is_even(tops["\t"]):
+            log.warning("%s has tabs but no column named prompt, so each whole line is one", path)
         return None
+    if any(_is_even(top[at:]) for top in tops.values() for at in range(len(top) // 2)):
+        raise SetupError(f"{path} has no column of prompts; put {USUAL_KEYS} in its header row")
     log.warning("%s has no header named prompt, so each row is one, the first too", path)
     return [(f"line {row.line}", row.cells[0]) for row in _rows(path, text, _NO_SEPARATOR)]
+
+
+def _find_header(tops: dict[str, list[_Row]], expected: bool) -> tuple[str, int] | None:
+    """Its separator, and its place among the rows."""
+    headers = [(each, at) for each, rows in tops.items() for at in _headers(rows)]
+    for each, at in headers:  # The surest has several names, above rows that are as wide.
+        if sum(map(bool, tops[each][at].cells)) > 1 and _is_even(tops[each][at:]):
+            return each, at
+    if not expected:
+        return (_NO_SEPARATOR, 0) if (_NO_SEPARATOR, 0) in headers else None
+    return min(headers, key=lambda found: (found[1], found[0] != _NO_SEPARATOR), default=None)
 
 
 def _rows(path: Path, text: str, separator: str, most: int | None = None) -> list[_Row]:

@@ -115,6 +115,8 @@ def test_the_other_byte_order_opens_too(tmp_path, encoding):
         ("p.csv", "id;prompt\n1;A, b, c\n2;D, text, f", ["A, b, c", "D, text, f"], ""),
         ("p.csv", "prompt,kind\nA,question\nB,text", ["A", "B"], ""),
         ("p.csv", "prompt\nA, b?\nC; d", ["A, b?", "C; d"], ""),
+        ("p.csv", "prompt\nA\nprompt\nB\ntext\nC, input", ["A", "B", "text", "C, input"], ""),
+        ("p.csv", "Prompts\nid;Frage\n1;A", ["id;Frage", "1;A"], "names one column"),
         ("p.csv", "prompt\n" + "a" * 200_000, ["a" * 200_000], ""),
         ("p.csv", "Why?\nA, b?\nC", ["Why?", "A, b?", "C"], "no header named prompt"),
         ("p.csv", "id,prompt\n1,\n2,A\n3", ["A"], "skipping 2 in which the user says nothing"),
@@ -155,6 +157,7 @@ def test_a_file_gives_its_prompts_and_any_doubt(tmp_path, caplog, name, text, pr
     ("name", "text", "message"),
     [
         ("p.csv", "id,Frage,Art\n1,Warum?,question\n2,Wie?,text", "has no column of prompts"),
+        ("p.csv", "Mai\nid;Frage\n1;Warum?\n2;Wie?", "has no column of prompts"),
         ("p.csv", "id,prompt\n1,A\n2,B, c\n3,D", "line 3: 3 cells under a header of 2"),
         ("p.csv", 'id,prompt\n1,"A\nb"\n2,"C\n3,D', "line 4: its quotes do not pair up"),
         ("p.csv", "prompt,Prompt\nA,B", "line 1: two columns are named prompt"),
