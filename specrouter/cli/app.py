@@ -1,6 +1,7 @@
 """The `specrouter` command."""
 
 import io
+import logging
 import sys
 from collections.abc import Iterable
 from importlib import import_module
@@ -14,6 +15,8 @@ from specrouter.monitoring.logs import configure_logs
 
 # Each is a function in the module of its name.
 COMMANDS = ("serve", "chat", "generate", "pools", "profile", "bench")
+# transformers imports torchao wherever it is installed, and these then warn of unused kernels.
+_NOISY = ("torchao", "torch.utils._pytree")
 
 
 def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
@@ -33,6 +36,8 @@ def __getattr__(name: str) -> typer.Typer:
 
 def main() -> None:
     configure_logs()
+    for name in _NOISY:
+        logging.getLogger(name).setLevel(logging.ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has every character.
         sys.stdout.reconfigure(errors="replace")
     # Only the command that runs is imported, so that a small one never waits for the engine.
@@ -52,7 +57,8 @@ def main() -> None:
         if not hasattr(error, "format_message"):  # typer's usage errors have no public base class.
             raise
         if message := error.format_message():
-            print(f"Error: {message} See --help.", file=sys.stderr)
+            stop = "" if message.endswith((".", "?")) else "."
+            print(f"Error: {printable(message)}{stop} See --help.", file=sys.stderr)
         sys.exit(2)
 
 
