@@ -42,7 +42,8 @@ endif()
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   ${source}/bindings.cpp ${source}/cpu.cpp ${source}/head.cpp ${source}/matrix.cpp
-  ${source}/model.cpp ${source}/pass.cpp ${source}/repack.cpp ${source}/threads.cpp
+  ${source}/model.cpp ${source}/pass.cpp ${source}/piecewise.cpp ${source}/repack.cpp
+  ${source}/threads.cpp
   ${source}/parts/delta_net.cpp ${source}/parts/experts.cpp ${source}/parts/mlp.cpp
   ${source}/parts/self_attention.cpp)
 target_compile_options(_core PRIVATE ${flags})

@@ -1,10 +1,13 @@
 import enum
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specrouter.models.executor import Span
+
+_Rows: TypeAlias = NDArray[np.float32]
 
 PAGE_SIZE: int
 
@@ -44,11 +47,12 @@ class Matrix:
     def quantise(self, format: Format, /) -> Matrix: ...
     def product(self, rows: list[float], /) -> list[float]: ...
     def row(self, output: int, /) -> list[float]: ...
+    def rows(self, outputs: list[int], /) -> _Rows: ...
     @property
     def bytes(self) -> int: ...
     def stream(self) -> int: ...
 
-# The classes below are described in csrc/parts/parts.h and csrc/model.h.
+# The classes below are described in csrc/parts/parts.h, csrc/model.h and csrc/piecewise.h.
 
 class Activation(enum.Enum):
     silu = 0
@@ -151,10 +155,37 @@ class Weights:
 class Rope:
     def __init__(self, frequencies: list[float], amplitude: float, /) -> None: ...
 
+class Tap:
+    def __init__(self, block: int, norm: list[float], /) -> None: ...
+
 class Model:
     def __init__(
         self, cpu: Cpu, stores: Stores, weights: Weights, ropes: list[Rope], epsilon: float, /
     ) -> None: ...
-    def forward(
-        self, spans: Sequence[Span], frequent: int, never: float, /
-    ) -> NDArray[np.float32]: ...
+    def forward(self, spans: Sequence[Span], frequent: int, never: float, /) -> _Rows: ...
+    def tapped(
+        self, spans: Sequence[Span], frequent: int, never: float, taps: list[Tap], whole: bool, /
+    ) -> tuple[_Rows, _Rows]: ...
+
+class Piecewise:
+    def __init__(
+        self,
+        cpu: Cpu,
+        stores: Stores,
+        ropes: list[Rope],
+        epsilon: float,
+        earliest: int,
+        lead: int,
+        /,
+    ) -> None: ...
+    def attend(self, part: SelfAttention, inputs: _Rows, spans: Sequence[Span], /) -> _Rows: ...
+    def feed(self, part: Mlp | Experts, inputs: _Rows, /) -> _Rows: ...
+    def multiply(
+        self,
+        matrix: Matrix,
+        inputs: _Rows,
+        texts: Sequence[Sequence[int]],
+        frequent: int,
+        never: float,
+        /,
+    ) -> _Rows: ...

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "model.h"
+#include "piecewise.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -17,12 +18,11 @@ using namespace specrouter;
 namespace {
 
 using RawRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+using Inputs = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Outputs = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Indices = std::vector<int>;
 using Numbers = std::vector<float>;
 using NearFields = std::tuple<Indices, int, int, int, int, int>;
-using SpanFields = std::tuple<Indices, Indices, Indices, Indices, int, int, int,
-                              std::optional<NearFields>, Indices>;
 using Store = std::shared_ptr<KvStore>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
@@ -53,23 +53,71 @@ Numbers row(const Matrix& matrix, int output) {
   return weights;
 }
 
-Logits forward(Model& model, std::vector<SpanFields> batch, int frequent, float never) {
+Given given(const Inputs& inputs) { return {inputs.data(), inputs.shape(0), inputs.shape(1)}; }
+
+Outputs owned(Result result) {
+  float* values = result.values.get();
+  nb::capsule owner(values, [](void* data) noexcept { delete[] static_cast<float*>(data); });
+  return Outputs(result.values.release(), {result.rows, result.width}, owner,
+                 {int64_t(result.stride), 1});
+}
+
+template <class Work>
+Outputs unlocked(const Work& work) {
+  return owned([&] {
+    nb::gil_scoped_release released;
+    return work();
+  }());
+}
+
+Outputs rows(const Matrix& matrix, const Indices& outputs) {
+  size_t width = matrix.inputs();
+  std::unique_ptr<float[]> out(new float[outputs.size() * width]);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    require(outputs[i] >= 0 && outputs[i] < matrix.outputs(), "the matrix has no such output");
+    matrix.unpack(outputs[i], out.get() + i * width);
+  }
+  return owned({std::move(out), outputs.size(), width, width});
+}
+
+template <class Type>
+Type field(nb::handle span, const char* name) {
+  Type value;
+  if (!nb::try_cast(span.attr(name), value)) throw nb::type_error("a span has a wrong type");
+  return value;
+}
+
+std::vector<Span> spans_of(nb::sequence batch) {
   std::vector<Span> spans;
-  size_t rows = 0;
-  for (auto& [tokens, positions, slots, pages, wanted, fork, reach, given, text] : batch) {
-    Near near = given ? std::apply([](auto&... each) { return Near{std::move(each)...}; }, *given)
-                      : Near{pages, fork, -1, 0, -1, 0};
-    spans.push_back({std::move(tokens), std::move(positions), std::move(slots), std::move(pages),
-                     wanted, fork, reach, std::move(near), std::move(text)});
-    rows += wanted;
+  for (nb::handle span : batch) {
+    auto list = [&](const char* name) { return field<Indices>(span, name); };
+    auto number = [&](const char* name) { return field<int>(span, name); };
+    auto own = field<std::optional<NearFields>>(span, "near");
+    Near near = own ? std::apply([](auto&... each) { return Near{std::move(each)...}; }, *own)
+                    : Near{list("pages"), number("fork"), -1, 0, -1, 0};
+    spans.push_back({list("tokens"), list("positions"), list("slots"), list("pages"),
+                     number("wanted"), number("fork"), number("reach"), std::move(near),
+                     list("text")});
   }
-  std::unique_ptr<float[]> logits;
-  {
-    nb::gil_scoped_release unlocked;
-    logits = model.forward(spans, frequent, never);
-  }
-  nb::capsule owner(logits.get(), [](void* data) noexcept { delete[] static_cast<float*>(data); });
-  return Logits(logits.release(), {rows, size_t(model.logits_stride())}, owner);
+  return spans;
+}
+
+Outputs forward(Model& model, const std::vector<Span>& spans, int frequent, float never,
+                const Taps& taps) {
+  size_t rows = 0, width = model.logits_stride();
+  for (const Span& span : spans) rows += span.wanted;
+  return unlocked(
+      [&] { return Result{model.forward(spans, frequent, never, taps), rows, width, width}; });
+}
+
+std::tuple<Outputs, Outputs> tapped(Model& model, nb::sequence batch, int frequent, float never,
+                                    std::vector<Tap> taps, bool whole) {
+  std::vector<Span> spans = spans_of(batch);
+  size_t rows = 0, width = taps.size() * model.width();
+  for (const Span& span : spans) rows += span.tokens.size();
+  auto states = std::make_unique<float[]>(rows * width);
+  Outputs logits = forward(model, spans, frequent, never, {std::move(taps), whole, states.get()});
+  return {logits, owned({std::move(states), rows, width, width})};
 }
 
 void bind_parts(nb::module_& m) {
@@ -93,6 +141,30 @@ void bind_parts(nb::module_& m) {
   nb::class_<LayerInput>(m, "LayerInput").def(nb::init<Shared, Shared, Activation, int>());
 }
 
+void bind_piecewise(nb::module_& m) {
+  nb::class_<Piecewise>(m, "Piecewise")
+      .def(nb::init<std::shared_ptr<Cpu>, Stores, std::vector<Rope>, float, int, int>())
+      .def("attend",
+           [](Piecewise& self, const SelfAttention& part, Inputs inputs, nb::sequence batch) {
+             std::vector<Span> spans = spans_of(batch);
+             return unlocked([&] { return self.attend(part, given(inputs), spans); });
+           })
+      .def("feed",
+           [](Piecewise& self, const Mlp& part, Inputs inputs) {
+             return unlocked([&] { return self.feed(part, given(inputs)); });
+           })
+      .def("feed",
+           [](Piecewise& self, const Experts& part, Inputs inputs) {
+             return unlocked([&] { return self.mix(part, given(inputs)); });
+           })
+      .def("multiply", [](Piecewise& self, const Shared& matrix, Inputs inputs,
+                          std::vector<Indices> texts, int frequent, float never) {
+        return unlocked([&] {
+          return self.multiply(matrix, given(inputs), std::move(texts), frequent, never);
+        });
+      });
+}
+
 void bind_model(nb::module_& m) {
   nb::class_<KvStore>(m, "KvStore").def(nb::init<int, const std::vector<size_t>&>());
   nb::class_<Stores>(m, "Stores").def(nb::init<Store, Store, Store>());
@@ -107,7 +179,12 @@ void bind_model(nb::module_& m) {
            "head"_a, "logit_cap"_a);
   nb::class_<Model>(m, "Model")
       .def(nb::init<std::shared_ptr<Cpu>, Stores, Weights, std::vector<Rope>, float>())
-      .def("forward", forward);
+      .def("forward",
+           [](Model& self, nb::sequence batch, int frequent, float never) {
+             return forward(self, spans_of(batch), frequent, never, {});
+           })
+      .def("tapped", tapped);
+  nb::class_<Tap>(m, "Tap").def(nb::init<size_t, Gains>());
 }
 
 }  // namespace
@@ -139,9 +216,11 @@ NB_MODULE(_core, m) {
       .def("__init__", pack)
       .def("quantise", quantise, Unlocked())
       .def("row", row)
+      .def("rows", rows)
       .def("product", &Matrix::product)
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("stream", &Matrix::stream, Unlocked());
   bind_parts(m);
   bind_model(m);
+  bind_piecewise(m);
 }

@@ -1,7 +1,6 @@
 #include "model.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "head.h"
 
@@ -19,7 +18,6 @@ Model::Model(std::shared_ptr<Cpu> cpu, Stores stores, Weights weights, std::vect
             weights_.layer_inputs ? size_t(weights_.layer_inputs->table->inputs()) : 0} {
   const Weights& w = weights_;
   size_t width = pass_.width;
-  pass_.angles.resize(pass_.ropes.size());
   require(pass_.fits(w.head, w.embedding->outputs(), width) && w.final_norm.size() == width,
           "the embedding, the final norm and the head do not fit together");
   if (const auto& own = w.layer_inputs) {
@@ -46,11 +44,24 @@ Model::Model(std::shared_ptr<Cpu> cpu, Stores stores, Weights weights, std::vect
   require(last_state_, "a model needs a layer");
 }
 
-std::unique_ptr<float[]> Model::forward(const std::vector<Span>& spans, int frequent, float never) {
+std::unique_ptr<float[]> Model::forward(const std::vector<Span>& spans, int frequent, float never,
+                                        const Taps& taps) {
   std::lock_guard lock(cpu_->busy);
-  begin(spans);
+  const std::vector<Block>& blocks = weights_.blocks;
+  bool drops = true;
+  for (const Tap& tap : taps.each) {
+    require(tap.block <= blocks.size() && pass_.fits(tap.norm, pass_.width), "a tap does not fit");
+    if (taps.whole && blocks.data() + tap.block > last_state_) drops = false;
+  }
+  pass_.begin(spans, windowed_, recurrent_);
+  embed();
   if (weights_.layer_inputs) make_layer_inputs(*weights_.layer_inputs);
-  for (const Block& block : weights_.blocks) run(block);
+  for (size_t b = 0; b < blocks.size(); ++b) {
+    copy_out(taps, b);
+    run(blocks[b], drops && &blocks[b] == last_state_);
+  }
+  copy_out(taps, blocks.size());
+  if (!drops) pass_.keep_wanted_rows(nullptr, 0);
 
   std::unique_ptr<float[]> logits(new float[size_t(pass_.count()) * logits_stride()]);
   score(pass_, *weights_.head, weights_.final_norm, weights_.logit_cap, frequent, never,
@@ -58,72 +69,29 @@ std::unique_ptr<float[]> Model::forward(const std::vector<Span>& spans, int freq
   return logits;
 }
 
-void Model::check(const Span& span) const {
-  auto within = [](const std::vector<int>& values, int least, size_t end) {
-    return std::ranges::all_of(values, [&](int v) { return v >= least && v < ptrdiff_t(end); });
-  };
-  size_t rows = span.tokens.size();
-  const Stores& stores = pass_.stores;
-  require(span.positions.size() == rows && span.slots.size() == rows,
-          "a span needs one position and one slot per token");
-  require(span.wanted >= 0 && size_t(span.wanted) <= rows, "more rows are wanted than were given");
-  require(span.reach >= 0, "a span's reach is negative");
-  require(within(span.tokens, 0, weights_.embedding->outputs()),
-          "a token is outside the vocabulary");
-  require(within(span.pages, 0, stores.far->pages) && span.fork < stores.far->pages,
-          "a page is outside the KV store");
-  require(within(span.slots, 0, size_t(stores.far->pages) * kPageSize),
-          "a slot is outside the KV store");
-  require(within(span.positions, 0, span.pages.size() * kPageSize), "a position is past its pages");
-  if (!windowed_ && !recurrent_) return;
-
-  const Near& near = span.near;
-  require(within(near.pages, -1, stores.near->pages) && near.fork < stores.near->pages,
-          "a near page is outside the KV store");
-  require(within(span.positions, 0, near.pages.size() * kPageSize),
-          "a position is past its near pages");
-  if (!recurrent_ || !rows) return;
-  require(within({near.state, near.into}, -1, stores.states->pages),
-          "a state is outside the store");
-  require(std::ranges::adjacent_find(span.positions, [](int a, int b) { return b != a + 1; }) ==
-              span.positions.end(),
-          "a recurrent model's positions must follow one another");
-  require(near.base >= 0 && near.base <= span.positions.front() && (near.state >= 0 || !near.base),
-          "a span starts before its state");
-  require(near.into < 0 || (near.into != near.state && near.settle > near.base &&
-                            near.settle <= span.positions.back() + 1),
-          "a state must settle within its span, into another place");
-}
-
-// Lists the rows, and looks up each one's embedding and rotations.
-void Model::begin(const std::vector<Span>& spans) {
-  pass_.rows.clear();
-  for (const Span& span : spans) {
-    check(span);
-    for (int i = 0, count = int(span.tokens.size()); i < count; ++i) {
-      pass_.rows.push_back({&span, pass_.count(), span.tokens[i], span.positions[i], span.slots[i],
-                            i >= count - span.wanted, i == 0});
-    }
+void Model::embed() {
+  for (const Row& row : pass_.rows) {
+    require(row.token >= 0 && row.token < weights_.embedding->outputs(),
+            "a token is outside the vocabulary");
   }
   pass_.hidden.reserve<float>(pass_.count() * pass_.width);
-  for (size_t r = 0; r < pass_.ropes.size(); ++r) {
-    pass_.angles[r].reserve<float>(pass_.count() * 2 * pass_.ropes[r].frequencies.size());
-  }
   cpu_->threads.for_each(pass_.count(), [&](int row, int) {
     float* stream = pass_.stream(row);
     weights_.embedding->unpack(pass_.rows[row].token, stream);
     for (size_t i = 0; i < pass_.width; ++i) stream[i] *= weights_.embedding_scale;
-    for (size_t r = 0; r < pass_.ropes.size(); ++r) {
-      const Rope& rope = pass_.ropes[r];
-      size_t half = rope.frequencies.size();
-      float* angles = pass_.angles[r].data<float>() + row * 2 * half;
-      for (size_t i = 0; i < half; ++i) {
-        float angle = float(pass_.rows[row].position) * rope.frequencies[i];
-        angles[i] = rope.amplitude * std::cos(angle);
-        angles[half + i] = rope.amplitude * std::sin(angle);
-      }
-    }
   });
+}
+
+void Model::copy_out(const Taps& taps, size_t block) const {
+  size_t width = pass_.width, count = taps.each.size();
+  for (size_t t = 0; t < count; ++t) {
+    if (taps.each[t].block != block) continue;
+    cpu_->threads.for_each(pass_.count(), [&](int row, int) {
+      float* own = taps.out + (pass_.rows[row].index * count + t) * width;
+      std::copy_n(pass_.stream(row), width, own);
+      pass_.normalised(own, taps.each[t].norm, own);
+    });
+  }
 }
 
 void Model::make_layer_inputs(const LayerInputs& w) {
@@ -140,9 +108,9 @@ void Model::make_layer_inputs(const LayerInputs& w) {
   });
 }
 
-void Model::run(const Block& block) {
+void Model::run(const Block& block, bool drops) {
   auto run_branch = [&](const Branch& branch, float* out, bool accumulate) {
-    Flow flow{branch.before, out, accumulate, &block == last_state_};
+    Flow flow{branch.before, out, accumulate, drops};
     std::visit([&](const auto& part) { part.run(pass_, flow); }, branch.part);
   };
   if (!pass_.count()) return;

@@ -37,23 +37,38 @@ struct Weights {
   float logit_cap;  // Or 0.
 };
 
+// The stream as it enters a block, or as it leaves the last one, under any norm.
+struct Tap {
+  size_t block;
+  Gains norm;
+};
+
+struct Taps {
+  std::vector<Tap> each;
+  bool
+      whole;  // Otherwise rows that are not wanted may have been dropped, and are left as they are.
+  float* out;  // [row][tap][width]
+};
+
 class Model {
  public:
   // Models may share matrices and stores.
   Model(std::shared_ptr<Cpu> cpu, Stores stores, Weights weights, std::vector<Rope> ropes,
         float epsilon);
 
+  size_t width() const { return pass_.width; }
   int logits_stride() const { return weights_.head->padded_outputs(); }
 
   // Returns [the spans' wanted rows][logits_stride()]. A span with a text may get `never` for
   // tokens that are neither in it nor below `frequent`.
-  std::unique_ptr<float[]> forward(const std::vector<Span>& spans, int frequent, float never);
+  std::unique_ptr<float[]> forward(const std::vector<Span>& spans, int frequent, float never,
+                                   const Taps& taps);
 
  private:
-  void check(const Span& span) const;
-  void begin(const std::vector<Span>& spans);
+  void embed();
+  void copy_out(const Taps& taps, size_t block) const;
   void make_layer_inputs(const LayerInputs& inputs);
-  void run(const Block& block);
+  void run(const Block& block, bool drops);
 
   std::shared_ptr<Cpu> cpu_;
   Weights weights_;

@@ -1,8 +1,72 @@
 #include "pass.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace specrouter {
+namespace {
+
+void check(const Span& span, const Stores& stores, bool windowed, bool recurrent) {
+  auto within = [](const std::vector<int>& values, int least, size_t end) {
+    return std::ranges::all_of(values, [&](int v) { return v >= least && v < ptrdiff_t(end); });
+  };
+  size_t rows = span.tokens.size();
+  require(span.positions.size() == rows && span.slots.size() == rows,
+          "a span needs one position and one slot per token");
+  require(span.wanted >= 0 && size_t(span.wanted) <= rows, "more rows are wanted than were given");
+  require(span.reach >= 0, "a span's reach is negative");
+  require(within(span.pages, 0, stores.far->pages) && span.fork < stores.far->pages,
+          "a page is outside the KV store");
+  require(within(span.slots, 0, size_t(stores.far->pages) * kPageSize),
+          "a slot is outside the KV store");
+  require(within(span.positions, 0, span.pages.size() * kPageSize), "a position is past its pages");
+  if (!windowed && !recurrent) return;
+
+  const Near& near = span.near;
+  require(within(near.pages, -1, stores.near->pages) && near.fork < stores.near->pages,
+          "a near page is outside the KV store");
+  require(within(span.positions, 0, near.pages.size() * kPageSize),
+          "a position is past its near pages");
+  if (!recurrent || !rows) return;
+  require(within({near.state, near.into}, -1, stores.states->pages),
+          "a state is outside the store");
+  require(std::ranges::adjacent_find(span.positions, [](int a, int b) { return b != a + 1; }) ==
+              span.positions.end(),
+          "a recurrent model's positions must follow one another");
+  require(near.base >= 0 && near.base <= span.positions.front() && (near.state >= 0 || !near.base),
+          "a span starts before its state");
+  require(near.into < 0 || (near.into != near.state && near.settle > near.base &&
+                            near.settle <= span.positions.back() + 1),
+          "a state must settle within its span, into another place");
+}
+
+}  // namespace
+
+void Pass::begin(const std::vector<Span>& spans, bool windowed, bool recurrent) {
+  rows.clear();
+  for (const Span& span : spans) {
+    check(span, stores, windowed, recurrent);
+    for (int i = 0, size = int(span.tokens.size()); i < size; ++i) {
+      rows.push_back({&span, count(), span.tokens[i], span.positions[i], span.slots[i],
+                      i >= size - span.wanted, i == 0});
+    }
+  }
+  angles.resize(ropes.size());
+  for (size_t r = 0; r < ropes.size(); ++r) {
+    angles[r].reserve<float>(count() * 2 * ropes[r].frequencies.size());
+  }
+  cpu.threads.for_each(count(), [&](int row, int) {
+    for (size_t r = 0; r < ropes.size(); ++r) {
+      size_t half = ropes[r].frequencies.size();
+      float* own = angles[r].data<float>() + row * 2 * half;
+      for (size_t i = 0; i < half; ++i) {
+        float angle = float(rows[row].position + lead) * ropes[r].frequencies[i];
+        own[i] = ropes[r].amplitude * std::cos(angle);
+        own[half + i] = ropes[r].amplitude * std::sin(angle);
+      }
+    }
+  });
+}
 
 bool Pass::fits(const Shared& matrix, size_t outputs, size_t inputs) const {
   return matrix && matrix->cpu() == &cpu && size_t(matrix->outputs()) == outputs &&

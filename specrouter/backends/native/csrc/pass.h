@@ -60,6 +60,11 @@ struct Pass {
   std::vector<Rope> ropes;
   size_t layer_inputs;  // The width of all layers' own inputs together.
 
+  // These differ only for a draft head.
+  size_t attended = width;  // The width of attention's result.
+  int earliest = 0;         // No row attends to a position before this one.
+  int lead = 0;             // A row is rotated as if it lay this much further on.
+
   std::vector<Row> rows{};
   std::vector<Memory> angles{};  // For each of `ropes`: [row's index][cosines, then sines].
   Memory hidden{}, inputs{};     // The stream, and the layers' own inputs by the row's index.
@@ -67,6 +72,9 @@ struct Pass {
 
   int count() const { return int(rows.size()); }
   float* stream(int row) const { return hidden.data<float>() + row * width; }
+
+  // Checks the spans, lists their rows, and works out each one's rotations.
+  void begin(const std::vector<Span>& spans, bool windowed, bool recurrent);
 
   bool fits(const Shared& matrix, size_t outputs, size_t inputs) const;
   bool fits(const Stack& stack, size_t outputs) const;

@@ -116,7 +116,8 @@ struct Attending {
       a.out[q] = mixed + row * mixed_width + own * w.dim;
       a.pages[q] = pages(*pass.rows[row].span).data();
       a.lengths[q] = pass.rows[row].position + 1 - a.skipped * kPageSize;
-      a.starts[q] = w.window ? std::max(0, a.lengths[q] - w.window) : 0;
+      a.starts[q] = w.window ? std::max(0, a.lengths[q] - w.window)
+                             : std::min(pass.earliest, a.lengths[q] - 1);
     }
     pass.cpu.kernels.attend(a);
     for (int q = 0; q < a.count && w.gated; ++q) {
@@ -133,8 +134,9 @@ void SelfAttention::check(const Pass& pass) const {
   require(made >= 0 && made <= 2 && window >= 0 && (growth == 0 || period > 0),
           "a layer's attention has an impossible setting");
   size_t all = size_t(heads) * dim, kept = size_t(kv_heads) * dim;
-  require(pass.fits(output, pass.width, all) && pass.fits(inputs, (1 + gated) * all + made * kept),
-          "a layer's weights do not have the shapes of the model");
+  require(
+      pass.fits(output, pass.attended, all) && pass.fits(inputs, (1 + gated) * all + made * kept),
+      "a layer's weights do not have the shapes of the model");
   require(pass.fits(query_norm, dim) && pass.fits(key_norm, dim) && pass.fits(value_norm, dim),
           "the norms of a layer's heads do not fit them");
   require(rope < int(pass.ropes.size()) &&
