@@ -67,7 +67,7 @@ def main(
     options = Options(kv_memory=8 << 30, instruction_set=instruction_set)
     pool = load_pool(choose_pool(pool_name, None, ()), options)
     race, samples = Race(pool), by_kind(prompts, each, seed)
-    ranked = Planner(race.profile, lookups=STANDING).rank(0, Load())
+    ranked = Planner(race.profile, lookups=STANDING, heads=pool.heads).rank(0, Load())
     chosen = [list(zip(plan.chain, plan.lengths, strict=False)) for plan in ranked[:best]]
     chosen += [[level.partition(":")[::2] for level in arm.split(",")] for arm in pin or ()]
     auto = race.arm()

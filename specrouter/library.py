@@ -69,7 +69,7 @@ class SpecRouter:
             self.options.profile,
             self.options.memo,
         )
-        cache = KvCache(self.pool.kv_owners, self.pool.pages, self.pool.bounds)
+        cache = KvCache(self.pool.kv_owners, self.pool.pages, self.pool.bounds, self.pool.heads)
         self.engine = Engine(assemble(self.pool, cache, profile, self.options))
         self._closer = weakref.finalize(self, self.engine.close)
 

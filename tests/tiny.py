@@ -294,7 +294,7 @@ class Bench:
     def __init__(self, pool, pages=None, seats=None, **options):
         self.pool = pool
         bounds = {name: replace(b, seats=seats or b.seats) for name, b in pool.bounds.items()}
-        self.cache = KvCache(pool.kv_owners, pages or pool.pages, bounds)
+        self.cache = KvCache(pool.kv_owners, pages or pool.pages, bounds, pool.heads)
         times = {name: latency(2 + 2 * i, 0.2) for i, name in enumerate(pool.models)}
         self.profile = Profile(times | {pool.target: latency(100, 8)})
         self.profile.observe_pass = self._count

@@ -12,7 +12,8 @@ from specrouter.backends.native.support import obstacle
 from specrouter.errors import SetupError
 from specrouter.models import machine
 from specrouter.models.executor import PAGE_SIZE, Capacity
-from specrouter.models.placement import QUANTISED_BYTES, Placement
+from specrouter.models.heads.head import Head
+from specrouter.models.placement import QUANTISED_BYTES, HeadPlacement, Placement
 from specrouter.models.pool_file import ModelSpec, PoolSpec
 from specrouter.models.sources.source import WIDENABLE, Download, Source
 
@@ -59,11 +60,14 @@ class Layout:
         for spec in pool.drafters:
             if spec.from_target:
                 drafter = self._derive(spec, target)
+            elif isinstance(head := sources[spec.model], Head):
+                drafter = self._attach(spec, head, target)
             else:
                 drafter = self._place(spec, near=target.shares)
             drafters += filter(None, [drafter])
-        # Cheapest first, and the target last.
-        self.placements = [*sorted(drafters, key=lambda p: p.read_bytes), target]
+        # Cheapest first, and the target last. A head verifies nothing, so it is below any model.
+        drafters.sort(key=lambda p: (not isinstance(p, HeadPlacement), p.read_bytes))
+        self.placements = [*drafters, target]
 
     def plan_kv(self, context: int, memory: int | None, fixed: bool) -> KvPlan:
         """With `fixed`, the pages must hold the whole context."""
@@ -163,6 +167,28 @@ class Layout:
             log.warning("Leaving out %s: %s", spec.name, why_not)
             return None
         return self._take(drafter, target.shares)
+
+    def _attach(self, spec: ModelSpec, head: Head, target: Placement) -> Placement | None:
+        backend, device = target.spec.backend, next(iter(target.shares))
+        if spec.backend not in ("auto", backend) or spec.device not in ("auto", device):
+            raise SetupError(
+                f"{spec.name} is a head, and runs where its target does; leave its backend and "
+                "device out"
+            )
+        if backend == "triton":
+            cause = "heads do not run beside a target on Triton; --backend torch has them"
+            log.log(
+                logging.INFO if spec.automatic else logging.WARNING,
+                "Leaving out %s: %s",
+                spec.name,
+                cause,
+            )
+            return None
+        own = "none" if backend == "torch" else spec.quantization
+        spec = _decided(
+            replace(spec, dtype=target.spec.dtype, quantization=own), head, backend
+        ).spec
+        return self._take(HeadPlacement(spec, head), {device: 1.0})
 
     def _take(self, placement: Placement, shares: Mapping[str, float]) -> Placement:
         for device, share in shares.items():

@@ -3,16 +3,20 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from specrouter.backends import trust
+from specrouter.backends.heads.executor import HeadExecutor
 from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.native.support import is_built
 from specrouter.errors import SetupError, first_line, is_out_of_memory
 from specrouter.memo import Memo, stamps
 from specrouter.models import machine
 from specrouter.models.executor import Capacity, Executor
-from specrouter.models.placement import Placement
+from specrouter.models.placement import HeadPlacement, Placement, whole_copies
 from specrouter.models.sources.source import WIDENABLE
 
 log = logging.getLogger(__name__)
@@ -48,6 +52,9 @@ class Loader:
             log.info("Loading %s: %s", spec.name, placement)
             target = executors[placements[-1].spec.name] if spec.from_target else None
             build = {"native": self._native, "triton": self._triton}.get(spec.backend, self._torch)
+            if isinstance(placement, HeadPlacement):
+                writers = (executors.get(p.spec.name) for p in whole_copies(placements))
+                build = partial(self._head, [each for each in writers if each])
             (pages, near, states), least = kv.capacity(spec.name), trust.pages_needed(spec.backend)
             capacity = Capacity(max(pages, least), max(near, least), states)
             try:
@@ -128,6 +135,34 @@ class Loader:
         weights = stamps(source.files), source.fingerprint, source.architecture.context
         key = weights, spec.quantization, self.instruction_set
         self._memo.recall("check", key, lambda: self._check(executor, placement))
+        return executor
+
+    def _head(self, writers: list[Any], placement: Any, capacity: Capacity, _: Any) -> Executor:
+        """`writers` will leave it their states. The last is the target."""
+        pieces: Any
+        if placement.spec.backend == "native":
+            from specrouter.backends.heads.native import NativePieces as pieces
+        else:
+            from specrouter.backends.heads.on_torch import TorchPieces as pieces
+
+        head, target = placement.source, writers[-1]
+        self._memo.recall("head", (stamps(head.files), head.name), lambda: trust.is_finite(head))
+        try:
+            own = pieces(placement, capacity, target)
+            executor = HeadExecutor(head, own, own.states, target)
+            logits = executor.trial()
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise SetupError(
+                    f"there is no memory for {head.name}; lower --kv-memory"
+                ) from error
+            raise SetupError(
+                f"{head.name} does not match its config: {first_line(error)}"
+            ) from error
+        if not np.isfinite(logits).all():
+            raise trust.BrokenWeights("its numbers overflow")
+        for writer in writers:
+            writer.leave_states(executor.states)
         return executor
 
     def _check(self, executor: Executor, placement: Placement, count: int = trust.SHORT) -> bool:

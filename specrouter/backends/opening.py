@@ -15,6 +15,8 @@ from specrouter.memo import Memo
 from specrouter.models import machine
 from specrouter.models.bridge import Bridge
 from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.heads.head import Head
+from specrouter.models.heads.known import is_head, open_head, with_own_head
 from specrouter.models.known_drafters import with_known_drafter
 from specrouter.models.pool import Model, Pool
 from specrouter.models.pool_file import PoolSpec
@@ -43,10 +45,8 @@ def open_pool(
     loader = Loader(threads, instruction_set, memo)
     names = dict.fromkeys(model.model for model in (spec.target, *spec.drafters))
     check_downloads(spec, {name: download_of(name) for name in names}, _free_memory())
-    sources = {name: open_source(name, memo, max_model_len) for name in names}
+    spec, sources = _with_sources(spec, memo, max_model_len)
     target = sources[spec.target.model]
-    spec, found = with_known_drafter(spec, target, memo)
-    sources |= found
     shape = target.architecture
     tokenizer = Tokenizer(target.tokenizer, shape.vocabulary, target.end_tokens, chat_template)
     bridges = {
@@ -97,6 +97,24 @@ def open_pool(
     return Pool(spec, models, tokenizer, kv.pages, context, where, bounds)
 
 
+def _with_sources(
+    spec: PoolSpec, memo: Memo, context: int | None
+) -> tuple[PoolSpec, dict[str, Source]]:
+    """The pool, with any drafters that come with its target, and each model's source."""
+    if is_head(own := spec.target.model):
+        raise SetupError(
+            f"{own} is a head; give it as --draft, with the model that it was made for"
+        )
+    sources = {own: (target := open_source(own, memo, context))}
+    for name in (drafter.model for drafter in spec.drafters if drafter.model not in sources):
+        sources[name] = (
+            open_head(name, target) if is_head(name) else open_source(name, memo, context)
+        )
+    spec, known = with_known_drafter(spec, target, memo)
+    spec, within = with_own_head(spec, target)
+    return spec, sources | known | within
+
+
 def _free_memory() -> dict[str, int]:
     return {"cpu": machine.free_memory(), **machine.accelerators()}
 
@@ -135,7 +153,7 @@ def _bridge(drafter: Source, target: Source, tokenizer: Tokenizer) -> Bridge:
 
 
 def _shares_vocabulary(drafter: Source, target: Source) -> bool:
-    if drafter is target:
+    if drafter is target or isinstance(drafter, Head):
         return True
     ours, theirs = (
         {token: text for text, token in source.tokenizer.get_vocab().items()}

@@ -50,10 +50,17 @@ def stock_logits(model: Any, source: Source, count: int = SHORT) -> Array:
         logits = model(given, use_cache=False).logits[0, kept:].float().cpu().numpy()
     if np.isfinite(logits).all():
         return logits
-    for name in source.tensors:
-        if not source.quantised and not np.isfinite(source.floats(name)).all():
-            raise BrokenWeights(f"its tensor {name} holds NaN or infinity; download it again")
+    if not source.quantised:
+        is_finite(source)
     raise BrokenWeights(f"its numbers overflow in {model.dtype}; give it another dtype")
+
+
+def is_finite(source: Source) -> bool:
+    """A failure is raised, so that it is never remembered. Quantising would hide it."""
+    for name in source.tensors:
+        if not np.isfinite(source.floats(name)).all():
+            raise BrokenWeights(f"its tensor {name} holds NaN or infinity; download it again")
+    return True
 
 
 def our_logits(forward: Forward, source: Source, count: int = SHORT) -> Array:

@@ -92,7 +92,11 @@ class TransformersArm:
 
     def __init__(self, pool: Pool, assisted: bool) -> None:
         *drafters, target = (model.placement for model in pool.models.values())
-        own = [placement for placement in drafters if not placement.spec.from_target]
+        own = [
+            placement
+            for placement in drafters
+            if not (placement.spec.from_target or placement.spec.name in pool.heads)
+        ]
         if assisted and not own:
             raise SetupError("transformers-assisted needs a pool with a separate drafter")
         self.process: psutil.Process | None = None  # This one also holds the pool.

@@ -82,7 +82,7 @@ def profile(
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(_latencies(measured), _pairs(measured))
     for each in sorted(set(map(band, temperatures))):
-        ranked = Planner(measured, lookups=STANDING).rank(each, Load())
+        ranked = Planner(measured, lookups=STANDING, heads=loaded.heads).rank(each, Load())
         console.print(_chains(ranked, each))
         console.print(_verdict(ranked), "\n", soft_wrap=True)
     used = len(requests) // len(temperatures)

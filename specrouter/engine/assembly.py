@@ -21,7 +21,7 @@ def assemble(pool: Pool, cache: KvCache, profile: Profile, options: Options) -> 
     # The classical rule is exact only if a length does not depend on the tokens drawn.
     blind = pool.spec.rule == "classical" and options.length_policy == "confidence"
     policy = "fixed" if blind else options.length_policy
-    planner = Planner(profile, policy, options.batch_cap, options.branches, STANDING)
+    planner = Planner(profile, policy, options.batch_cap, options.branches, STANDING, pool.heads)
     meter, failures = Meter(profile), Failures(pool, cache)
     prober = Prober(pool, cache, profile, meter.timed)
     assigner = Assigner(pool, planner, failures.is_banned, prober.abandon)

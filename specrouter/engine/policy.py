@@ -63,7 +63,7 @@ def parse_speculation(value: object, pool: Pool) -> Speculation:
         raise refuse(f"needs a chain that ends with the target, {pool.target}")
     if list(chain) != [name for name in order if name in chain]:
         raise refuse(f"needs each model once, cheapest first: {', '.join(order)}")
-    if lookups := [name for name in chain[1:] if name not in pool.models]:
+    if lookups := [name for name in chain[1:] if name not in pool.models or name in pool.heads]:
         raise refuse(f"can have {lookups[0]} only at the start of its chain")
     if (lengths := value.get("lengths")) is None:
         return Speculation(tuple(chain))

@@ -1,6 +1,6 @@
 """The KV memory of a pool of models."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from copy import copy
 
 from specrouter.kv.near import NearPool
@@ -12,8 +12,14 @@ class KvCache:
     """Pools of pages, by the model that owns them. A drafter made from the target owns none."""
 
     def __init__(
-        self, owners: Mapping[str, str], pages: int, bounds: Mapping[str, Bound] | None = None
+        self,
+        owners: Mapping[str, str],
+        pages: int,
+        bounds: Mapping[str, Bound] | None = None,
+        heads: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
+        """Each argument is as a `Pool` has it."""
+        self.heads = heads or {}
         self.owners = dict(owners)
         self.pools = {owner: PagePool(pages) for owner in owners.values()}
         self.near = {owner: NearPool(bound) for owner, bound in (bounds or {}).items()}

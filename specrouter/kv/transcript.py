@@ -9,7 +9,7 @@ from specrouter.kv.cache import KvCache
 from specrouter.kv.near import NearState
 from specrouter.kv.recurrence import Recurrence
 from specrouter.kv.window import Window
-from specrouter.models.executor import PAGE_SIZE, Span
+from specrouter.models.executor import PAGE_SIZE, Reading, Span
 
 _LATEST = 2048  # Tokens further back seldom come again, and each one takes time in every pass.
 
@@ -60,6 +60,11 @@ class Transcript:
         assert length >= self.committed
         del self.tokens[length:]
         self._forget(length)
+
+    def recompute(self, models: Iterable[str]) -> None:
+        """These will compute the tentative tokens again, and the last committed one."""
+        for model in models:
+            self.computed[model] = min(self.computed[model], self.committed - 1)
 
     def restart_step(self) -> None:
         """Drops every tentative token. Each model computes the last one again, for its logits."""
@@ -141,6 +146,8 @@ class Transcript:
 
     def farthest(self, model: str) -> int:
         """Where the model's next pass should end, at the latest."""
+        if reading := self.reading(model):  # Each guess waits for the one before.
+            return max(reading.known, self.computed[model]) + 1
         near = self._near.get(model)
         return near.farthest(self._final(self.computed[model])) if near else len(self.tokens)
 
@@ -148,12 +155,20 @@ class Transcript:
         """The rows that bring a model up to `end`. Their pages must be reserved."""
         owner, start = self._cache.owners[model], self.computed[model]
         assert start < end <= len(self.tokens) and wanted <= end - start
-        assert start >= self.computed[owner], "a drafter would overwrite the target's KV"
+        writes = model not in self._cache.heads
+        assert start >= self.computed[owner] * writes, "a drafter would overwrite the target's KV"
         table, positions = self._tables[owner], list(range(start, end))
         slots = [table[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
         final = self._final(end) if model == owner else None
         near = self._near[owner].prepare(end, final) if owner in self._near else None
-        return Span(self.tokens[start:end], positions, slots, table, wanted, near=near)
+        tokens, reading = self.tokens[start:end], self.reading(model)
+        return Span(tokens, positions, slots, table, wanted, near=near, reading=reading)
+
+    def reading(self, model: str) -> Reading | None:
+        """Where the model finds its hidden states, if it is a head."""
+        if not (writers := self._cache.heads.get(model)):
+            return None
+        return Reading(self._tables[writers[-1]], max(self.computed[each] for each in writers))
 
     def text(self, model: str) -> list[int]:
         """The latest tokens, as the model has them."""
@@ -191,6 +206,10 @@ class Transcript:
 
     def advance(self, model: str, end: int) -> None:
         """Records a pass. The drafters that read this model's KV move with it."""
+        for head in (head for head, writers in self._cache.heads.items() if model in writers):
+            # Its rows that took guesses are computed again, from the states that this pass left.
+            true = min(self.computed[head], max(self.computed[model] + 1, self.committed))
+            self.computed[head] = true if head in self._tables else end
         for other, owner in self._cache.owners.items():
             if model in (other, owner):
                 self.computed[other] = end

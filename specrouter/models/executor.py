@@ -23,6 +23,13 @@ class Near(NamedTuple):
     settle: int = 0
 
 
+class Reading(NamedTuple):
+    """Where a head finds a sequence's hidden states."""
+
+    pages: list[int]  # The target's.
+    known: int  # From this position on, the states there are the head's own guesses.
+
+
 class Span(NamedTuple):
     """The rows that one sequence adds to a batch.
 
@@ -45,6 +52,7 @@ class Span(NamedTuple):
     # With the sequence's latest tokens here, an executor may score only those and the frequent
     # ones, and give NEVER for the rest. This too is never for the target.
     text: Sequence[int] = ()
+    reading: Reading | None = None  # For a head. With none, its pages have the target's numbers.
 
 
 class Capacity(NamedTuple):

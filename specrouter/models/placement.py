@@ -1,13 +1,14 @@
 """Where one model runs, and the memory that it takes there."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from specrouter.models.architecture import Attention, DeltaNet
 from specrouter.models.bound import Bound
 from specrouter.models.executor import PAGE_SIZE, Capacity
+from specrouter.models.heads.head import EMBEDDING, Head
 from specrouter.models.pool_file import ModelSpec
 from specrouter.models.sources.source import BLOCKS, FLOATS, Source
 
@@ -142,3 +143,40 @@ class Placement:
     @property
     def _depth(self) -> float:
         return self.layers / len(self.source.architecture.layers)
+
+
+@dataclass(frozen=True)
+class HeadPlacement(Placement):
+    """A head lies where its target does. Each of the target's pages holds states for it too."""
+
+    source: Head
+
+    @property
+    def bound(self) -> None:
+        return None
+
+    @property
+    def parameters(self) -> float:
+        return super().parameters * self.source.share_read
+
+    @property
+    def held_bytes(self) -> float:
+        table = self._embedding * self.source.has(EMBEDDING)
+        return self._bytes(self._multiplied) + table * self._weight_bytes
+
+    def memory_bytes(self, capacity: Capacity) -> int:
+        return PAGE_SIZE * capacity.pages * (self.kv_bytes + 2 * self.source.state_width)
+
+    @property
+    def _multiplied(self) -> float:
+        return self.source.multiplied
+
+    @property
+    def _depth(self) -> float:
+        return 1.0
+
+
+def whole_copies(placements: Sequence[Placement]) -> list[Placement]:
+    """The drafters that are made from all of the target's layers, and then the target."""
+    *drafters, target = placements
+    return [*(p for p in drafters if p.spec.from_target and p.layers == target.layers), target]

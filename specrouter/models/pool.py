@@ -9,7 +9,8 @@ from specrouter.models.arrays import NEVER, namespace
 from specrouter.models.bound import Bound
 from specrouter.models.bridge import Bridge
 from specrouter.models.executor import Array, DeviceExecutor, Executor, Span
-from specrouter.models.placement import Placement
+from specrouter.models.heads.head import Head
+from specrouter.models.placement import Placement, whole_copies
 from specrouter.models.pool_file import PoolSpec
 from specrouter.models.sources.source import Source
 from specrouter.models.tokenizer import Tokenizer
@@ -25,6 +26,11 @@ class Model:
     @property
     def context(self) -> int:
         return self.placement.source.architecture.context
+
+    @property
+    def head(self) -> Head | None:
+        source = self.placement.source
+        return source if isinstance(source, Head) else None
 
     def forward(self, spans: Sequence[Span], tokens: Array = None) -> Array:
         """`tokens` are only for a `DeviceExecutor`."""
@@ -68,10 +74,18 @@ class Pool:
     @property
     def kv_owners(self) -> dict[str, str]:
         """For each model, the model whose KV pages it uses."""
-        return {
-            name: self.target if model.placement.spec.from_target else name
-            for name, model in self.models.items()
-        }
+
+        def borrows(model: Model) -> bool:
+            return not model.head.has_kv if model.head else model.placement.spec.from_target
+
+        return {name: self.target if borrows(m) else name for name, m in self.models.items()}
+
+    @property
+    def heads(self) -> dict[str, list[str]]:
+        """For each head, the models whose passes leave states for it. The target is the last."""
+        placements = [model.placement for model in self.models.values()]
+        writers = [placement.spec.name for placement in whole_copies(placements)]
+        return {name: writers for name, model in self.models.items() if model.head}
 
     @property
     def bridges(self) -> dict[str, Bridge]:

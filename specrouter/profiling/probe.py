@@ -53,16 +53,15 @@ def compare(
     how each pair agrees. The pages must be reserved."""
     text, sampling = specimen.tokens[transcript.committed :], specimen.sampling
     models = [n for n, m in pool.models.items() if m.context >= len(specimen.tokens)]
+    heads = [name for name in models if name in pool.heads]
     sampler = Sampler(sampling, specimen.prompt_length, specimen.end_tokens)
     chooser = Chooser(sampler, make_rule(pool.spec.rule, sampling, specimen.choice))
     rows = {n: max(8, int(_PASS_MS * 32 / float(profile.pass_ms(n, 32)))) for n in models}
     for model in reversed(models):  # The target first, which brings along those that read its KV.
         while transcript.lag(model) > 1:
-            yield Call(
-                transcript,
-                model,
-                min(transcript.computed[model] + rows[model], transcript.committed - 1),
-            )
+            end = min(transcript.computed[model] + rows[model], transcript.committed - 1)
+            # Some heads are left only the states of wanted rows.
+            yield Call(transcript, model, end, int(model == pool.target and bool(heads)))
 
     size, offers = min(PAGE_SIZE, rows[pool.target]), _offers(transcript, sampler, text)
     for first in range(0, len(text), size):
@@ -74,7 +73,14 @@ def compare(
         drafts = {
             n: [each[0] if each else Proposal(0, 0) for each in own] for n, own in found.items()
         }
-        for model in models:
+        if heads:  # They read the target's states, and then it reads their drafts.
+            yield Call(transcript, pool.target, len(tokens) - 1, len(places))
+            transcript.recompute(heads)
+            for head in heads:
+                draw = Draw(chooser, tokens, places, drafting=True)
+                [drafts[head]] = yield Call(transcript, head, len(tokens) - 1, len(places), (draw,))
+            transcript.recompute(models[len(heads) :])
+        for model in models[len(heads) :]:
             draws = [
                 Draw(chooser, tokens, places, draft, measure=True) for draft in drafts.values()
             ]

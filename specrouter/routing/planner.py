@@ -63,8 +63,10 @@ class Planner:
         cap: bool = True,
         branches: bool = True,
         lookups: Sequence[str] = (),
+        heads: Collection[str] = (),
     ) -> None:
-        """`lookups` are the drafters without weights that may start any chain."""
+        """`lookups` are the drafters without weights that may start any chain. `heads` have
+        weights, but verify nothing."""
         self.profile = profile
         self.policy = policy
         self.cap = cap
@@ -72,6 +74,7 @@ class Planner:
         self._lookups = lookups
         graph: nx.DiGraph[str] = nx.DiGraph(combinations(profile.latencies, 2))
         graph.add_edges_from(product(lookups, profile.latencies))
+        graph.remove_edges_from(list(graph.in_edges(heads)))
         chains = [
             tuple(path)
             for drafter in (*lookups, *profile.latencies)

@@ -21,6 +21,7 @@ def is_possible(calls: Sequence["Call"], model: Model) -> bool:
     return (
         has_kernels(model)
         and not model.bridge  # Only the host can spell a token in another tokenizer's.
+        and not model.head
         and max(call.steps for call in calls) > 1
         and all(call.steps and needs_no_host(call.draws[0]) for call in calls)
     )

@@ -38,7 +38,7 @@ def checkpoints(tmp_path_factory):
         with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
             weights = AutoModelForCausalLM.from_config(config).named_parameters()
             tensors = {key: Tensor(folder, "BF16", list(weight.shape)) for key, weight in weights}
-            patch.setattr(Safetensors, "_list_tensors", lambda _, tensors=tensors: tensors)
+            patch.setattr(Safetensors, "_list_tensors", lambda *_, tensors=tensors: tensors)
             found[name] = Safetensors(str(folder))
     return found
 

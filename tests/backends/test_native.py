@@ -189,7 +189,7 @@ def test_a_page_spoilt_by_another_model_does_not_reach_later_rows(
     expected = executor.forward([tiny.span(TOKENS, 0, 5, PAGES)])
     broken.model.embed_tokens.weight.data[:] = torch.nan
     broken.save_pretrained(tmp_path)
-    spoiler = NativeExecutor(load(tmp_path, instruction_set).weights, executor._stores)
+    spoiler = NativeExecutor(load(tmp_path, instruction_set).weights, executor.stores)
     assert np.isnan(spoiler.forward([tiny.span(TOKENS, 0, 16, PAGES)])).all()
     assert np.array_equal(executor.forward([tiny.span(TOKENS, 0, 5, PAGES)]), expected)
 

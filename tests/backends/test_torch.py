@@ -138,9 +138,9 @@ def test_a_model_with_its_own_attention_is_refused_by_name(tmp_path):
 
 
 def test_logits_that_differ_from_transformers_are_caught_at_load(folder, monkeypatch):
-    attend = attention._attend
+    attend = attention.attend_to
     monkeypatch.setattr(
-        attention, "_attend", lambda q, k, v, _, terms: attend(q, k, v, None, terms)
+        attention, "attend_to", lambda q, k, v, _, terms: attend(q, k, v, None, terms)
     )
     with pytest.raises(SetupError, match="its logits over paged KV differ"):
         tiny.pool_of(folder / "big", backend="torch")

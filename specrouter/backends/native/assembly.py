@@ -37,7 +37,7 @@ def make_stores(architecture: Architecture, capacity: Capacity) -> _core.Stores:
 def assemble(weights: Weights, stores: _core.Stores, layers: int | None) -> _core.Model:
     """Of the first layers, or of all. Raises ValueError if the weights do not fit."""
     shape = weights.source.architecture
-    assembly, embedding = _Assembly(weights), weights.whole("model.embed_tokens")
+    assembly, embedding = Assembly(weights), weights.whole("model.embed_tokens")
     model = _core.Weights(
         embedding,
         shape.embedding_scale,
@@ -51,7 +51,7 @@ def assemble(weights: Weights, stores: _core.Stores, layers: int | None) -> _cor
     return _core.Model(weights.cpu, stores, model, ropes, shape.norm_epsilon)
 
 
-class _Assembly:
+class Assembly:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._shape = weights.source.architecture
@@ -82,7 +82,7 @@ class _Assembly:
             return self.gains(prefix + name) if name else []
 
         def branch(own: Branch) -> _core.Branch:
-            return _core.Branch(norm(own.before), self._part(own, index, prefix), norm(own.after))
+            return _core.Branch(norm(own.before), self.part(own, index), norm(own.after))
 
         carry = self._floats(prefix + layer.carry).item() if layer.carry else 1.0
         return [
@@ -95,7 +95,8 @@ class _Assembly:
             for block in layer.blocks
         ]
 
-    def _part(self, branch: Branch, index: int, prefix: str) -> object:
+    def part(self, branch: Branch, index: int) -> object:
+        prefix = f"model.layers.{index}."
         match part := branch.part:
             case Attention():
                 return self._attention(part, index, f"{prefix}self_attn.")
@@ -166,7 +167,7 @@ class _Assembly:
         if part.router_norm:
             norm = _listed(self._floats(prefix + part.router_norm) * self._shape.width**-0.5)
         else:
-            norm = self.gains(prefix + before)
+            norm = self.gains(prefix + before) if before else []
         modules = (f"{prefix}{part.each.module}.{expert}" for expert in range(part.count))
         return _core.Experts(
             self._weights.whole(prefix + part.router),

@@ -1,10 +1,12 @@
 """The native executor: a whole forward pass per call, with the GIL released."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Self
 
+from specrouter.backends.heads.states import States
 from specrouter.backends.native import _core
-from specrouter.backends.native.assembly import assemble, make_stores
+from specrouter.backends.native.assembly import Assembly, assemble, make_stores
 from specrouter.backends.native.weights import Weights
 from specrouter.errors import SetupError, first_line
 from specrouter.models.arrays import NEVER
@@ -35,9 +37,11 @@ class NativeExecutor:
 
     def __init__(self, weights: Weights, stores: _core.Stores, layers: int | None = None) -> None:
         self.weights = weights
-        self._stores = stores
+        self.stores = stores
         self._model = assemble(weights, stores, layers)
         self.frequent = _frequent(weights.source)
+        self._readers: list[States] = []
+        self._taps: list[_core.Tap] = []
 
     @classmethod
     def load(cls, source: Source, quantization: str, capacity: Capacity, cpu: _core.Cpu) -> Self:
@@ -51,15 +55,33 @@ class NativeExecutor:
     def derive(self, quantization: str, layers: int | None) -> "NativeExecutor":
         """A drafter made from these weights, which uses this model's KV memory."""
         own = self.weights
-        return NativeExecutor(Weights(own.source, quantization, own.cpu, own), self._stores, layers)
+        return NativeExecutor(Weights(own.source, quantization, own.cpu, own), self.stores, layers)
+
+    def leave_states(self, states: States) -> None:
+        """From now on, with every pass."""
+        shape = self.weights.source.architecture
+        starts = list(accumulate((len(layer.blocks) for layer in shape.layers), initial=0))
+        final = Assembly(self.weights).gains("model.norm")
+        self._readers.append(states)
+        self._taps += (_core.Tap(starts[t], final * (t == len(shape.layers))) for t in states.taps)
 
     def forward(self, spans: Sequence[Span]) -> Array:
-        logits = self._model.forward(spans, self.frequent, NEVER)
+        if self._readers:
+            whole, end = any(states.whole for states in self._readers), 0
+            logits, taps = self._model.tapped(spans, self.frequent, NEVER, self._taps, whole)
+            for states in self._readers:
+                states.keep(spans, taps[:, end : (end := end + states.stored.shape[1])])
+        else:
+            logits = self._model.forward(spans, self.frequent, NEVER)
         return logits[:, : self.weights.source.architecture.vocabulary]
 
 
-def _frequent(source: Source) -> int:
+def frequent_of(vocabulary: int) -> int:
     """How many of the first tokens a draft always considers."""
+    return max(_FEWEST_FREQUENT, vocabulary // 4)
+
+
+def _frequent(source: Source) -> int:
     size, width = source.architecture.vocabulary, source.architecture.width
     dear = size * width > _DEAR_HEAD * source.parameters
-    return max(_FEWEST_FREQUENT, size // 4) if dear else size
+    return frequent_of(size) if dear else size

@@ -68,7 +68,7 @@ def attend_in_turn(
     for rows, slots, visible in cast(list[_Sight], batch.views[terms.window]):
         seen = stored[:, slots] if isinstance(slots, slice) else stored.index_select(1, slots)
         keys, values = seen.tensor_split([queries.shape[-1]], dim=-1)
-        mixed.append(_attend(queries[:, rows], keys, values, visible, terms))
+        mixed.append(attend_to(queries[:, rows], keys, values, visible, terms))
     return torch.cat(mixed) if mixed[1:] else mixed[0].contiguous()
 
 
@@ -103,7 +103,7 @@ def _sights(batch: Batch, window: int) -> list[_Sight]:
     return sights
 
 
-def _attend(
+def attend_to(
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,

@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from specrouter.backends import trust
 from specrouter.backends.batch import Batch, Form, Terms, batches_of
 from specrouter.backends.graphs import Graphs, Recorder, cuda_recorder
+from specrouter.backends.heads.states import States
 from specrouter.backends.kv_store import KvMemory
 from specrouter.backends.transformers import attention
 from specrouter.backends.transformers.delta_net import paged_delta_net
-from specrouter.backends.transformers.loading import load_model
+from specrouter.backends.transformers.loading import layers_of, load_model
 from specrouter.errors import SetupError, first_line
 from specrouter.models.executor import Array, Span
 from specrouter.models.placement import Placement
@@ -45,6 +47,8 @@ class TorchExecutor:
         self.attend: attention.Attend = attention.attend_in_turn
         self.graphs: Graphs | None = None
         self._placement = placement
+        self._readers: list[States] = []
+        self._taps: dict[int, torch.Tensor] = {}
         self._source = source = placement.source
         self._mixers = placement.mixers
         self._form = Form(_MOST_ROWS, memory.spares(bool(placement.bound)))
@@ -93,6 +97,26 @@ class TorchExecutor:
         ):
             self._try("CUDA graphs", partial(use_graphs, record))
 
+    def leave_states(self, states: States) -> None:
+        """From now on, with every pass."""
+
+        def entering(tap: int, _: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+            self._taps[tap] = (given[0] if given else named["hidden_states"])[0].clone()
+
+        def leaving(tap: int, _: Any, __: Any, output: Any) -> None:
+            self._taps[tap] = output[0][0]
+
+        if self.graphs:
+            log.info("%s runs without CUDA graphs, for its head's sake", self._placement.spec.name)
+        _, layers = layers_of(self.model)
+        for tap in states.taps:
+            if tap < len(layers):
+                layers[tap].register_forward_pre_hook(partial(entering, tap), with_kwargs=True)
+            else:
+                self.model.base_model.register_forward_hook(partial(leaving, tap))
+        self.graphs = None
+        self._readers.append(states)
+
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span], tokens: Array = None) -> Array:
         logits = self.graphs.forward(spans, tokens) if self.graphs else None
@@ -100,6 +124,10 @@ class TorchExecutor:
             logits = self._run(batches_of(spans, self._form, self._input_device, tokens)).float()
         else:
             logits = logits.to(torch.float32, copy=True)
+        for states in self._readers:
+            taps = [self._taps[tap].to(states.stored) for tap in states.taps]
+            states.keep(spans, torch.cat(taps, dim=1))
+        self._taps.clear()
         return logits.numpy() if logits.device.type == "cpu" else logits
 
     def _run(self, batches: Sequence[Batch]) -> torch.Tensor:

@@ -43,8 +43,7 @@ def spread(placement: Placement) -> dict[str, str]:
     go in and logits come out there."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(placement.source.config))
-    stacks = [(name, m) for name, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)]
-    path, layers = max(stacks, key=lambda stack: _size(stack[1]))
+    path, layers = layers_of(model)
     devices, steps = list(placement.shares), path.split(".")
     places: dict[str, str] = {}
     for depth, step in enumerate(steps):
@@ -62,6 +61,12 @@ def spread(placement: Placement) -> dict[str, str]:
         middle, done = (done + _size(layer) / 2) / _size(model), done + _size(layer)
         places[f"{path}.{index}"] = devices[sum(end < middle for end in ends)]
     return places
+
+
+def layers_of(model: torch.nn.Module) -> tuple[str, torch.nn.ModuleList]:
+    """Its layers, after their path."""
+    stacks = [(name, m) for name, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)]
+    return max(stacks, key=lambda stack: _size(stack[1]))
 
 
 def _size(module: torch.nn.Module) -> int:

@@ -11,7 +11,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 def fetch_folder(source: str) -> Path:
     """The model's folder, with all but the weights in it."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -30,11 +30,21 @@ def fetch_folder(source: str) -> Path:
             )
         except LocalEntryNotFoundError:
             # With no network, a cache that transformers filled lacks the files that it never reads.
-            config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
-            if not isinstance(config, str):
+            if not (config := fetched_config(source)):
                 raise
-            return Path(config).parent
+            return config.parent
     return Path(found)
+
+
+def fetched_config(source: str) -> Path | None:
+    """With no use of the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder / "config.json"
+    repository, _, revision = source.partition("@")
+    config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    return Path(config) if isinstance(config, str) else None
 
 
 def fetch_file(source: str, path: Path, snapshot: Path) -> None:

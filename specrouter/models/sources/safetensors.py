@@ -1,6 +1,7 @@
 """A Hugging Face model: a config, a tokenizer and safetensors, in a folder or on the hub."""
 
 import json
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -43,10 +44,10 @@ class Safetensors(Source):
         try:
             self.architecture = describe(name, self.config)
             self.quantised = self._method()
-            for path in sorted(_weight_files(self.folder)):
+            for path in sorted(weight_files(self.folder)):
                 if not path.is_file():
                     hub.fetch_file(name, path, self.folder)
-            self.tensors = self._list_tensors()
+            self.tensors = self._list_tensors(weight_files(self.folder), text_tensors)
             if not self.quantised:
                 self._unstack_experts()
         except SetupError:
@@ -157,11 +158,14 @@ class Safetensors(Source):
             own = whole[expert, :, outputs].T if transposed else whole[expert, outputs]
             return own[rows].contiguous()
 
-    def _list_tensors(self) -> dict[str, Tensor]:
+    def _list_tensors(
+        self, files: Collection[Path], names: Callable[[Collection[str]], dict[str, str]]
+    ) -> dict[str, Tensor]:
+        """`names` gives the checkpoint's name for each of ours."""
         from safetensors import safe_open
 
         tensors = {}
-        for path in _weight_files(self.folder):
+        for path in files:
             if not path.is_file():
                 raise SetupError(
                     f"{self.name} has no {path.name}, and pickled weights are never loaded; "
@@ -171,7 +175,8 @@ class Safetensors(Source):
                 for name in list(file.keys()):
                     part = file.get_slice(name)
                     tensors[name] = Tensor(path, part.get_dtype(), part.get_shape())
-        self._places = {name: _Place(stored) for name, stored in text_tensors(tensors).items()}
+        self.stored = list(tensors)
+        self._places = {name: _Place(stored) for name, stored in names(tensors).items()}
         return {name: tensors[place.name] for name, place in self._places.items()}
 
     def _unstack_experts(self) -> None:
@@ -198,7 +203,7 @@ class Safetensors(Source):
                 self._places[own] = _Place(stored, expert, rows, turned)
 
 
-def _weight_files(folder: Path) -> set[Path]:
+def weight_files(folder: Path) -> set[Path]:
     index = folder / "model.safetensors.index.json"
     if not index.is_file():
         return {folder / "model.safetensors"}
@@ -209,7 +214,7 @@ def _weight_files(folder: Path) -> set[Path]:
 def download_of(name: str) -> Download:
     folder = hub.fetch_folder(name)
     with suppress(OSError, ValueError, KeyError, AttributeError):  # Opening it will say why.
-        files = _weight_files(folder)
+        files = weight_files(folder)
         if not all(path.is_file() for path in files):
             size = sum(hub.size_of(name, path, folder) for path in files)
             config = json.loads((folder / "config.json").read_text(encoding="utf-8"))

@@ -7,6 +7,7 @@ from specrouter.models.pool import Pool
 from specrouter.names import ARCHIVE, NGRAM, PREDICTION
 from specrouter.speculation.drafters.drafter import Brief, Drafter
 from specrouter.speculation.drafters.foreign import ForeignDrafter
+from specrouter.speculation.drafters.head import HeadDrafter
 from specrouter.speculation.drafters.lookup import LookupDrafter
 from specrouter.speculation.drafters.model import ModelDrafter
 
@@ -35,6 +36,8 @@ def begin_drafters(pool: Pool, brief: Brief) -> dict[str, Drafter]:
     for name, model in pool.models.items():
         if model.bridge:
             drafters[name] = ForeignDrafter(name, model.context, brief, model.bridge)
+        elif model.head:
+            drafters[name] = HeadDrafter(name, model.context, brief, model.head.depth)
         elif name != pool.target:
             drafters[name] = ModelDrafter(name, model.context, brief)
     return drafters

@@ -1,0 +1,1 @@
+"""Runs heads beside their target, on its back end."""

@@ -1,0 +1,1 @@
+"""Drafters that read the target's hidden states, with a file for each kind."""

@@ -1,0 +1,98 @@
+"""EAGLE-3: one layer on states from three depths of the target, often with a small vocabulary."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specrouter.errors import SetupError
+from specrouter.models.executor import Array
+from specrouter.models.families.known import describe
+from specrouter.models.heads.head import EMBEDDING, OUTPUT, Head, Pieces, Rows, side_by_side
+from specrouter.models.sources.source import Source
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_SAMPLE = slice(192, 256)  # Rows of an embedding. Training would have changed some of them.
+
+
+class Eagle3(Head):
+    """From its authors' checkpoints, SpecForge's or those of `speculators`."""
+
+    earliest = 1  # No state comes before the first token.
+
+    def __init__(self, name: str, folder: Path, target: Source, config: dict[str, Any]) -> None:
+        from transformers import AutoConfig
+
+        super().__init__(name, folder, target)
+        shape, settings = target.architecture, config.get("transformer_layer_config", config)
+        plain = {"model_type": "llama", **settings, "layer_types": None, "sliding_window": None}
+        own = describe(name, AutoConfig.for_model(**plain))
+        if own.gap or len(own.layers) != 1:
+            raise SetupError(f"{name} must have one layer, like Llama's; choose another head")
+        self._require("width", config.get("target_hidden_size") or own.width, shape.width)
+        self._require("vocabulary", own.vocabulary, shape.vocabulary)
+        self.architecture, self.guess_width = replace(own, context=shape.context), own.width
+        self.taps = _taps(config, len(shape.layers))
+        if not all(0 <= tap < len(shape.layers) for tap in self.taps):
+            self._require("number of layers", f"over {max(map(abs, self.taps))}", len(shape.layers))
+        self._normed_residual = bool(config.get("norm_before_residual"))
+        self._normed_guess = bool(config.get("norm_output"))
+
+        self._open(_renamed)
+        table = f"{EMBEDDING}.weight"
+        if all(table in each.tensors for each in (self, target)) and np.array_equal(
+            self.floats(table, _SAMPLE), target.floats(table, _SAMPLE)
+        ):
+            del self.tensors[table]
+        self._tokens = None
+        if "d2t" in self.tensors:  # How far each of its tokens lies from the target's id for it.
+            offsets = self.floats("d2t").astype(np.int64)
+            self._tokens = offsets + np.arange(len(offsets))
+
+    @staticmethod
+    def recognises(config: dict[str, Any]) -> bool:
+        if kind := config.get("speculators_model_type"):
+            return bool(kind == "eagle3")
+        return "draft_vocab_size" in config or "Eagle3" in str(config.get("architectures"))
+
+    def enter(self, pieces: Pieces, states: Array) -> Array:
+        if self.has("input_norm"):
+            states = self._norm(pieces, "input_norm", states)
+        if self.has("fc_norm.0"):
+            each = states.reshape(len(states), len(self.taps), -1)
+            taps = range(len(self.taps))
+            states = side_by_side(*(self._norm(pieces, f"fc_norm.{i}", each[:, i]) for i in taps))
+        return pieces.multiply("fc", states)
+
+    def run(self, pieces: Pieces, rows: Rows, states: Array) -> tuple[Array, Array]:
+        [layer] = self.architecture.layers
+        tokens = self._norm(pieces, "model.layers.0.input_layernorm", pieces.embed(rows.tokens))
+        normed = self._norm(pieces, "model.layers.0.hidden_norm", states)
+        stream = (normed if self._normed_residual else states)[rows.wanted]
+        stream = stream + pieces.part(0, layer.mixer, side_by_side(tokens, normed), rows.spans)
+        stream = stream + self._block(pieces, 0, layer.blocks[1], rows, stream)
+        hidden = self._norm(pieces, "norm", stream)
+        return hidden, hidden if self._normed_guess else stream
+
+    def score(
+        self, pieces: Pieces, hidden: Array, depths: list[int], texts: Sequence[Sequence[int]]
+    ) -> Array:
+        if self._tokens is None:
+            return pieces.score(OUTPUT, hidden, texts)
+        return self._widened(pieces.multiply(OUTPUT, hidden), self._tokens)
+
+
+def _taps(config: dict[str, Any], layers: int) -> tuple[int, ...]:
+    # Within `eagle_config`, a number names the layer that a state leaves.
+    left = (config.get("eagle_config") or {}).get(_TAPS) or ()
+    return tuple(config.get(_TAPS) or [each + 1 for each in left] or (2, layers // 2, layers - 3))
+
+
+def _renamed(stored: str) -> str:
+    own = re.sub(r"^midlayer\.", "layers.0.", stored.removeprefix("model."))
+    if own.startswith(("layers.", "embed_tokens.")):
+        return f"model.{own}"
+    return "" if own.startswith(("t2d", "verifier_")) else own

@@ -1,0 +1,165 @@
+"""What all heads have in common.
+
+A head's row at position p takes token p and the state of position p − 1, and gives logits for
+token p + 1, as any model's row does. Where the target has not yet been, the state is the head's
+own guess, from its row before.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from specrouter.errors import SetupError
+from specrouter.models.architecture import Architecture, Attention, Block
+from specrouter.models.arrays import NEVER, beside, namespace
+from specrouter.models.executor import Array, Span
+from specrouter.models.sources import hub
+from specrouter.models.sources.safetensors import Safetensors, weight_files
+from specrouter.models.sources.source import FLOATS, Source
+
+EMBEDDING, OUTPUT = "model.embed_tokens", "lm_head"  # A head that lacks one has the target's.
+
+
+class Rows(NamedTuple):
+    """Those of one pass."""
+
+    spans: list[Span]
+    tokens: list[int]
+    depths: list[int]  # How many guesses lie between each one and a true state.
+    wanted: list[int]  # Indices.
+
+
+class Pieces(Protocol):
+    """The arithmetic that a back end lends a head. Rows come and go in float32."""
+
+    def tensor(self, name: str) -> Array: ...
+
+    def embed(self, tokens: list[int]) -> Array: ...
+
+    def multiply(self, module: str, rows: Array) -> Array: ...
+
+    def score(self, module: str, rows: Array, texts: Sequence[Sequence[int]]) -> Array:
+        """A product whose outputs are the target's tokens. Each row's text is as in `Span`."""
+
+    def part(self, layer: int, part: Any, rows: Array, spans: Sequence[Span]) -> Array:
+        """Attention gives only the wanted rows."""
+
+
+class Head(Safetensors):
+    """Its architecture has its own layers and width, and the target's vocabulary and context."""
+
+    # The target's states that it reads, side by side: each as it enters this layer or, after the
+    # last, under the final norm.
+    taps: tuple[int, ...]
+    depth = 1 << 30  # The most tokens that it can propose from one true state.
+    earliest = 0  # Its attention sees no position before this one,
+    lead = 0  # and rotates each row as if it lay this much further on.
+
+    def __init__(self, name: str, folder: Path, target: Source) -> None:
+        self.name = name
+        self.folder = folder
+        self.target = target
+        self.taps = (len(target.architecture.layers),)
+        self.guess_width = target.architecture.width
+
+    @property
+    def has_kv(self) -> bool:
+        """With KV of its own, it needs the state of every position, and else only the last."""
+        return any(layer.mixer.kept for layer in self.architecture.layers)
+
+    @property
+    def state_width(self) -> int:
+        return len(self.taps) * self.target.architecture.width
+
+    @property
+    def multiplied(self) -> int:
+        """The parameters that some row may multiply by."""
+        shape = self.target.architecture
+        borrowed = shape.vocabulary * shape.width * (not self.has(OUTPUT))
+        return self.parameters - self._count(EMBEDDING) + borrowed
+
+    @property
+    def share_read(self) -> float:
+        """The share of those that one row reads, any experts aside."""
+        return 1.0
+
+    def enter(self, pieces: Pieces, states: Array) -> Array:
+        """The target's states, in the form of its own guesses."""
+        return states
+
+    @abstractmethod
+    def run(self, pieces: Pieces, rows: Rows, states: Array) -> tuple[Array, Array]:
+        """For each wanted row: what `score` takes, and its guess at the state there."""
+
+    def score(
+        self, pieces: Pieces, hidden: Array, depths: list[int], texts: Sequence[Sequence[int]]
+    ) -> Array:
+        return pieces.score(OUTPUT, hidden, texts)
+
+    def has(self, module: str) -> bool:
+        return f"{module}.weight" in self.tensors
+
+    def _open(self, rename: Callable[[str], str], files: Collection[Path] = ()) -> None:
+        """Lists its tensors. `rename` gives "" for those that it does not use."""
+
+        def names(stored: Collection[str]) -> dict[str, str]:
+            return {own: name for name in stored if (own := rename(name))}
+
+        for path in (files := files or weight_files(self.folder)):
+            if not path.is_file():
+                hub.fetch_file(self.name, path, self.folder)
+        self.tensors = self._list_tensors(files, names)
+        self._unstack_experts()
+        if others := set(self.types) - FLOATS.keys():
+            raise SetupError(
+                f"{self.name} has {min(others)} weights; a head's must be 16 or 32 bits"
+            )
+
+    def _require(self, what: str, own: object, targets: object) -> None:
+        if own != targets:
+            raise SetupError(
+                f"{self.name} does not fit {self.target.name}: it is for a model whose {what} is "
+                f"{own}, not {targets}; choose a head that was made for the target"
+            )
+
+    def _norm(self, pieces: Pieces, module: str, rows: Array) -> Array:
+        return rms_norm(rows, pieces.tensor(f"{module}.weight"), self.architecture)
+
+    def _layer(self, pieces: Pieces, index: int, rows: Rows, stream: Array) -> Array:
+        """Gives the wanted rows."""
+        layer = self.architecture.layers[index]
+        for block in layer.blocks:
+            added = self._block(pieces, index, block, rows, stream)
+            attends = isinstance(block.branches[0].part, Attention)
+            stream = (stream[rows.wanted] if attends else stream) + added
+        return (
+            stream * pieces.tensor(f"model.layers.{index}.{layer.carry}") if layer.carry else stream
+        )
+
+    def _block(self, pieces: Pieces, index: int, block: Block, rows: Rows, stream: Array) -> Array:
+        def norm(name: str, values: Array) -> Array:
+            return self._norm(pieces, f"model.layers.{index}.{name}", values) if name else values
+
+        results = (
+            norm(each.after, pieces.part(index, each.part, norm(each.before, stream), rows.spans))
+            for each in block.branches
+        )
+        return norm(block.after, sum(results))
+
+    def _widened(self, logits: Array, tokens: Array) -> Array:
+        """From the logits of these tokens alone: the same for all rows, or each row's own."""
+        xp, shape = namespace(logits), (len(logits), self.architecture.vocabulary)
+        whole = xp.full(shape, NEVER, dtype=logits.dtype, device=logits.device)
+        for row in range(len(logits)):
+            whole[row][beside(tokens[row] if tokens.ndim > 1 else tokens, logits)] = logits[row]
+        return whole
+
+
+def rms_norm(rows: Array, gains: Array, shape: Architecture) -> Array:
+    squares = (rows * rows).sum(-1)[..., None] / rows.shape[-1]
+    return rows * (squares + shape.norm_epsilon) ** -0.5 * (gains + shape.norm_offset)
+
+
+def side_by_side(*parts: Array) -> Array:
+    return namespace(parts[0]).concatenate(parts, axis=1)

@@ -1,0 +1,209 @@
+"""A tiny target and head of each kind, in its published format, with a reference for its drafts.
+
+A reference takes a text and how many of its positions the target has computed, and gives the
+head's logits for the token after that text.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+from transformers.modeling_layers import MtpModel
+from transformers.models.llama import modeling_llama as llama
+
+from specrouter.models.arrays import NEVER
+from tests import tiny
+
+
+class Made(NamedTuple):
+    target: Path
+    head: Path | None
+    reference: Callable[[list[int], int], torch.Tensor]
+
+
+def states_of(target, tokens, **options):
+    output = target.model(torch.tensor([tokens]), output_hidden_states=True, **options)
+    return [each[0].bfloat16().float() for each in output.hidden_states], output
+
+
+def shaken(module):
+    for weight in module.parameters():
+        weight.data = 0.15 * torch.randn_like(weight) + (weight.dim() == 1)
+    return module.eval()
+
+
+def write(folder, config, tensors, file="model.safetensors"):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({name: value.detach().clone() for name, value in tensors.items()}, folder / file)
+    return folder
+
+
+def mtp(folder, family="qwen3_5"):
+    target = tiny.family(family, layer_types=["linear_attention", *["full_attention"] * 2])
+    tiny.save(target, folder / "target")
+    target.config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
+    head = MtpModel(target, 1).eval()
+    names = {
+        "enorm": "pre_fc_norm_embedding",
+        "hnorm": "pre_fc_norm_hidden",
+        "eh_proj": "fc",
+        "post_norm": "norm",
+        "mtp_block": "layers.0",
+    }
+    tensors = load_file(file := folder / "target" / "model.safetensors")
+    for name, weight in head.layers[0].named_parameters():
+        weight.data = 0.15 * torch.randn_like(weight)
+        module, _, rest = name.partition(".")
+        tensors[f"mtp.{names[module]}.{rest}"] = weight.data
+    save_file(tensors, file)
+
+    def reference(tokens, known):
+        states = states_of(target, tokens[:known])[0][-1]
+        for end in range(known + 1, len(tokens) + 1):
+            positions = torch.arange(1, end).expand(1, 1, -1)
+            hidden = head.forward_layer(
+                0, states[None], positions, None, torch.tensor([tokens[1:end]])
+            )
+            states = torch.cat([states, hidden[0, -1:]])
+        return target.lm_head(states[-1])
+
+    return Made(folder / "target", None, reference)
+
+
+def medusa(folder, style="authors", family="llama3"):
+    """vLLM's format here has one output matrix for some of the tokens, and two blocks a head."""
+    target, own = tiny.family(family), style == "authors"
+    blocks = [[shaken(torch.nn.Linear(64, 64, own)) for _ in range(2 - own)] for _ in range(3)]
+    tokens = torch.arange(tiny.VOCABULARY) if own else torch.randperm(tiny.VOCABULARY)[:200]
+    outputs = [0.15 * torch.randn(len(tokens), 64) for _ in blocks]
+    pattern = "{}.{}.linear.{}" if own else "blocks.{}.layers.{}.{}"
+    tensors = {
+        pattern.format(head, index, name): value
+        for head, layers in enumerate(blocks)
+        for index, layer in enumerate(layers)
+        for name, value in layer.state_dict().items()
+    }
+    if own:
+        tensors |= {f"{head}.1.weight": output for head, output in enumerate(outputs)}
+        config = {"medusa_num_heads": 3, "medusa_num_layers": 1}
+        head = write(folder / "head", config, tensors, "medusa_lm_head.safetensors")
+    else:
+        tensors |= {"lm_heads.0.weight": outputs[0], "token_map": tokens}
+        head = write(folder / "head", {"model_type": "medusa", "vocab_size": 258}, tensors)
+
+    def reference(text, known):
+        output = target.base_model(torch.tensor([text[:known]])).last_hidden_state
+        state, depth = output[0, -1].bfloat16().float(), min(2, len(text) - known - 1)
+        for layer in blocks[depth]:
+            state = state + torch.nn.functional.silu(layer(state))
+        return spread(outputs[depth * own] @ state, tokens)
+
+    return Made(tiny.save(target, folder / "target"), head, reference)
+
+
+def spread(logits, tokens):
+    return torch.full((tiny.VOCABULARY,), NEVER).index_put((tokens,), logits)
+
+
+def eagle3(folder, style="authors"):
+    """Built from transformers' Llama. `speculators`' format here has each of its options."""
+    target, own = tiny.family("qwen3", num_hidden_layers=6), style == "authors"
+    settings = {"vocab_size": 258, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
+    settings |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(**settings, attn_implementation="sdpa")
+    head, layer = torch.nn.Module(), llama.LlamaDecoderLayer(config, 0)
+    for name, outputs in {"q_proj": 64, "k_proj": 32, "v_proj": 32}.items():
+        setattr(layer.self_attn, name, torch.nn.Linear(128, outputs, bias=False))
+    layer.hidden_norm, head.norm = llama.LlamaRMSNorm(64), llama.LlamaRMSNorm(64)
+    head.fc, head.lm_head = torch.nn.Linear(192, 64, False), torch.nn.Linear(64, 200, False)
+    if own:
+        head.midlayer, taps, table = layer, [2, 3, 3], target.model.embed_tokens
+        written = settings | {"model_type": "llama", "rope_theta": 1e4, "rope_scaling": None}
+    else:
+        head.layers, taps = torch.nn.ModuleList([layer]), [0, 2, 5]
+        head.fc_norm = torch.nn.ModuleList(llama.LlamaRMSNorm(64) for _ in taps)
+        head.embed_tokens = table = torch.nn.Embedding(258, 64)
+        written = {"speculators_model_type": "eagle3", "eagle_aux_hidden_state_layer_ids": taps}
+        written |= {"norm_before_residual": True, "norm_output": True}
+        written |= {"transformer_layer_config": config.to_diff_dict()}
+    tokens = torch.randperm(258)[:200].sort().values
+    tensors = shaken(head).state_dict() | {"d2t": tokens - torch.arange(200)}
+    tensors["t2d"] = torch.isin(torch.arange(258), tokens)
+    rotary = llama.LlamaRotaryEmbedding(config)
+
+    def reference(text, known):
+        states = [states_of(target, text[:known])[0][tap] for tap in taps]
+        if not own:
+            states = [norm(each) for norm, each in zip(head.fc_norm, states, strict=True)]
+        states = head.fc(torch.cat(states, dim=1))
+        for end in range(known + 1, len(text) + 1):
+            normed = layer.hidden_norm(states)
+            both = torch.cat([layer.input_layernorm(table(torch.tensor(text[1:end]))), normed], 1)
+            angles = rotary(both, torch.arange(end - 1)[None])
+            stream = (states if own else normed) + layer.self_attn(both[None], angles, None)[0][0]
+            stream = (stream + layer.mlp(layer.post_attention_layernorm(stream)))[-1:]
+            states = torch.cat([states, stream if own else head.norm(stream)])
+        return spread(head.lm_head(head.norm(stream))[0], tokens)
+
+    saved = write(folder / "head", written | {"draft_vocab_size": 200}, tensors)
+    return Made(tiny.save(target, folder / "target"), saved, reference)
+
+
+def assistant(folder, family="gemma4"):
+    """Clusters are left to the dense target, and a full layer's keys as values to the other."""
+    target = tiny.family(family)
+    text = {"vocab_size": 258, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "sliding_window": 9}
+    text |= {"head_dim": 16, "global_head_dim": 32}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
+    if family != "gemma4":
+        text |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    config = AutoConfig.for_model(
+        "gemma4_assistant",
+        text_config=text | {"model_type": "gemma4_text"},
+        backbone_hidden_size=64,
+        use_ordered_embeddings=family == "gemma4",
+        num_centroids=6,
+        centroid_intermediate_top_k=5,
+    )
+    head = shaken(AutoModelForCausalLM.from_config(config))
+    for layer in head.model.layers:
+        layer.layer_scalar.uniform_(0.6, 1.2)
+        layer.self_attn.q_norm.weight.data *= 0.25
+    if head.masked_embedding:
+        head.masked_embedding.token_ordering.copy_(torch.randperm(258))
+    head.save_pretrained(folder / "head")
+
+    def reference(tokens, known):
+        states, output = states_of(target, tokens[:known], return_shared_kv_states=True)
+        shared, state = dict(output.shared_kv_states), states[-1][None, -1:]
+        # As much as transformers' cache keeps of a window.
+        shared["sliding_attention"] = tuple(kv[:, :, -8:] for kv in shared["sliding_attention"])
+        for token in tokens[known:]:
+            both = torch.cat([target.model.embed_tokens(torch.tensor([[token]])), state], dim=-1)
+            output = head(
+                inputs_embeds=both, position_ids=torch.tensor([[known]]), shared_kv_states=shared
+            )
+            state = output.last_hidden_state
+        logits = output.logits[0, 0]
+        return logits.where(logits > logits.min(), NEVER) if head.masked_embedding else logits
+
+    return Made(tiny.save(target, folder / "target"), folder / "head", reference)
+
+
+KINDS = {
+    "mtp": mtp,
+    "mtp with experts": lambda folder: mtp(folder, "qwen3_5_moe"),
+    "medusa": medusa,
+    "vllm's medusa on a recurrent target": lambda folder: medusa(folder, "vllm", "qwen3_5"),
+    "eagle3": eagle3,
+    "speculators' eagle3": lambda folder: eagle3(folder, "speculators"),
+    "assistant": assistant,
+    "assistant of a mixture": lambda folder: assistant(folder, "gemma4_moe"),
+}
