@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from specrouter.backends import layout
 from tests import tiny
 from tests.backends.test_native import PAGES, TOKENS, error
 
@@ -32,7 +33,10 @@ def save_as_published(name, folder):
         weights = load_file(folder / "model.safetensors")
         layer = {n.partition("layers.1.")[2]: w for n, w in weights.items() if "layers.1." in n}
         weights |= {f"mtp.layers.0.{n}": weight.clone() for n, weight in layer.items()}
-        save_file(weights | {"mtp.fc.weight": torch.ones(64, 128)}, folder / "model.safetensors")
+        norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        weights |= {f"mtp.{norm}.weight": 0.2 * torch.randn(64) for norm in norms}
+        weights["mtp.fc.weight"] = 0.15 * torch.randn(64, 128)
+        save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -61,6 +65,20 @@ def test_a_converted_file_gives_the_logits_of_its_safetensors(converted, name, b
     expected = logits_of(converted / name, backend)
     for file in ("apart.gguf", "joined.gguf"):
         assert error(logits_of(converted / name / file, backend), expected) < 0.005
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_a_converted_prediction_layer_drafts_as_its_safetensors_do(converted, name, monkeypatch):
+    monkeypatch.setitem(layout._INSTEAD["native"], "auto", "none")  # Rounding would blur them.
+
+    def drafts(model):
+        pool, span = tiny.pool_of(model), tiny.span(TOKENS, 0, 150, PAGES)
+        pool.models[pool.target].forward([span])
+        return pool.models["mtp"].forward([span])
+
+    expected = drafts(converted / name)
+    for file in ("apart.gguf", "joined.gguf"):
+        assert error(drafts(converted / name / file), expected) < 0.005
 
 
 def test_a_file_with_longrope_takes_its_long_factors_as_its_safetensors_do(converted):

@@ -110,8 +110,10 @@ class Head(Safetensors):
             if not path.is_file():
                 hub.fetch_file(self.name, path, self.folder)
         self.tensors = self._list_tensors(files, names)
-        self._unstack_experts()
-        if others := set(self.types) - FLOATS.keys():
+        self._refuse_quantised()
+
+    def _refuse_quantised(self) -> None:
+        if not self.in_blocks and (others := set(self.types) - FLOATS.keys()):
             raise SetupError(
                 f"{self.name} has {min(others)} weights; a head's must be 16 or 32 bits"
             )

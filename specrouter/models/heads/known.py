@@ -15,7 +15,6 @@ from specrouter.models.heads.medusa import Medusa
 from specrouter.models.heads.mtp import Mtp
 from specrouter.models.pool_file import ModelSpec, PoolSpec
 from specrouter.models.sources import hub
-from specrouter.models.sources.safetensors import Safetensors
 from specrouter.models.sources.source import Source
 
 log = logging.getLogger(__name__)
@@ -40,11 +39,13 @@ def open_head(name: str, target: Source) -> Head:
 def with_own_head(spec: PoolSpec, target: Source) -> tuple[PoolSpec, dict[str, Source]]:
     """The pool with any head that the target's checkpoint holds, and that head's source."""
     taken = any(model.name == _OWN for model in (spec.target, *spec.drafters))
-    if taken or not (isinstance(target, Safetensors) and Mtp.is_in(target)):
+    if taken or not target.architecture.family.startswith("qwen3_5"):
         return spec, {}
     try:
         with _explained(name := f"the MTP layer of {target.name}"):
-            head = Mtp(name, target)
+            if not (layer := target.prediction_layer()):
+                return spec, {}
+            head = Mtp(name, target, layer)
     except SetupError as error:
         log.warning("Leaving out %s: %s", _OWN, error)
         return spec, {}

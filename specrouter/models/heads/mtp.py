@@ -1,29 +1,29 @@
 """The layer for multi-token prediction inside a Qwen 3.5 checkpoint."""
 
-import re
-from dataclasses import replace
+import numpy as np
+from numpy.typing import NDArray
 
-from specrouter.models.architecture import Attention
 from specrouter.models.executor import Array
 from specrouter.models.heads.head import Head, Pieces, Rows, side_by_side
-from specrouter.models.sources.safetensors import Safetensors
-
-_OWN = re.compile(r"(?:model\.)?mtp\.(?!layers\.[1-9])(.+)")  # Of several layers, the first.
+from specrouter.models.sources.source import Source
 
 
 class Mtp(Head):
     earliest = 1  # No state comes before the first token.
 
-    def __init__(self, name: str, target: Safetensors) -> None:
-        super().__init__(name, target.folder, target)
-        shape = target.architecture
-        layer = next(each for each in shape.layers if isinstance(each.mixer, Attention))
-        self.architecture = replace(shape, layers=(layer,))
-        self._open(lambda stored: f"model.{own[1]}" if (own := _OWN.fullmatch(stored)) else "")
+    def __init__(self, name: str, target: Source, layer: Source) -> None:
+        """`layer` is the target's `prediction_layer`."""
+        super().__init__(name, min(target.files).parent, target)
+        self.architecture, self.tensors = layer.architecture, layer.tensors
+        self.in_blocks, self.fingerprint = layer.in_blocks, target.fingerprint
+        self._stored = layer
+        self._refuse_quantised()
 
-    @staticmethod
-    def is_in(target: Safetensors) -> bool:
-        return "qwen3_5" in target.architecture.family and any(map(_OWN.fullmatch, target.stored))
+    def rows(self, name: str) -> NDArray[np.uint8]:
+        return self._stored.rows(name)
+
+    def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        return self._stored.floats(name, rows)
 
     def run(self, pieces: Pieces, rows: Rows, states: Array) -> tuple[Array, Array]:
         both = side_by_side(

@@ -17,7 +17,12 @@ from specrouter.models.families.known import describe
 from specrouter.models.families.rope import lengthen
 from specrouter.models.sources import hub
 from specrouter.models.sources.source import WIDENABLE, Download, Source, Tensor, sampled_digest
-from specrouter.models.sources.text_model import PREFIXES, text_config, text_tensors
+from specrouter.models.sources.text_model import (
+    PREFIXES,
+    prediction_tensors,
+    text_config,
+    text_tensors,
+)
 
 
 class _Place(NamedTuple):
@@ -119,6 +124,12 @@ class Safetensors(Source):
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
         return np.asarray(self._read(name, rows).float())
 
+    def prediction_layer(self) -> Source | None:
+        part = self._with_one_layer()
+        part.tensors = part._list_tensors(weight_files(self.folder), prediction_tensors)
+        part._unstack_experts()
+        return part if part.tensors else None
+
     def pretrained(self, **options: Any) -> Any:
         from transformers import AutoModelForCausalLM
 
@@ -175,7 +186,6 @@ class Safetensors(Source):
                 for name in list(file.keys()):
                     part = file.get_slice(name)
                     tensors[name] = Tensor(path, part.get_dtype(), part.get_shape())
-        self.stored = list(tensors)
         self._places = {name: _Place(stored) for name, stored in names(tensors).items()}
         return {name: tensors[place.name] for name, place in self._places.items()}
 

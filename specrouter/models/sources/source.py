@@ -6,10 +6,10 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,6 +87,17 @@ class Source(ABC):
 
     @abstractmethod
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]: ...
+
+    @abstractmethod
+    def prediction_layer(self) -> "Source | None":
+        """Any layer that predicts a further token, as a model that has only that one."""
+
+    def _with_one_layer(self) -> Self:
+        """A copy that is yet to be given the layer's tensors."""
+        part, shape = copy.copy(self), self.architecture
+        layer = next(each for each in shape.layers if not each.mixer.is_near)
+        part.architecture = replace(shape, layers=(layer,))
+        return part
 
     def expert(self, name: str, index: int) -> NDArray[np.float32]:
         """One expert's part of a parameter in which transformers stacks them all."""

@@ -56,3 +56,9 @@ def text_tensors(stored: Collection[str]) -> dict[str, str]:
             own = own.replace(old, new)
         found[own] = name
     return found
+
+
+def prediction_tensors(stored: Collection[str]) -> dict[str, str]:
+    """The same for its first layer that predicts a further token."""
+    found = (re.fullmatch(r"(?:model\.)?mtp\.(?!layers\.[1-9])(.+)", name) for name in stored)
+    return {f"model.{match[1]}": match[0] for match in found if match}

@@ -21,6 +21,13 @@ from specrouter.models.sources.gguf.tensors import renamed, row_bytes
 from specrouter.models.sources.gguf.vocabulary import describe_tokenizer
 from specrouter.models.sources.source import BLOCKS, FLOATS, Source, Tensor, sampled_digest
 
+_PREDICTION = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+}
+
 
 class Gguf(Source):
     def __init__(self, name: str, memo: Memo, context: int | None = None) -> None:
@@ -29,12 +36,7 @@ class Gguf(Source):
         self.name = name
         self._parts = locating.fetch(name)
         self._known = memo.recall("gguf", stamps(self._parts), lambda: _describe(name, self._parts))
-        self._entries = {key: Entry(*entry) for key, entry in self._known["entries"].items()}
-        self.tensors = {
-            key: Tensor(self._parts[entry.part], entry.dtype, entry.shape)
-            for key, entry in self._entries.items()
-        }
-        self.in_blocks = not FLOATS.keys() >= set(self.types)
+        self._list_tensors(self._known["entries"])
         self.architecture = from_json(self._known["architecture"])
         if self.architecture.context_cause and (context or 0) > self.architecture.context:
             self.architecture = describe(name, self.config)
@@ -77,6 +79,21 @@ class Gguf(Source):
         with np.errstate(all="ignore"):
             return undoing.restored(self.architecture, name, wide)
 
+    def prediction_layer(self) -> Source | None:
+        if not self._known["prediction"]:
+            return None
+        part = self._with_one_layer()
+        part._list_tensors(self._known["prediction"])
+        return part
+
+    def _list_tensors(self, entries: dict[str, Any]) -> None:
+        self._entries = {key: Entry(*entry) for key, entry in entries.items()}
+        self.tensors = {
+            key: Tensor(self._parts[entry.part], entry.dtype, entry.shape)
+            for key, entry in self._entries.items()
+        }
+        self.in_blocks = not FLOATS.keys() >= set(self.types)
+
     def _stored(self, name: str, rows: slice) -> NDArray[np.uint8]:
         entry = self._entries[name]
         order = undoing.row_order(self.architecture, name, entry.shape[0])
@@ -106,6 +123,7 @@ def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
         return {
             "settings": settings,
             "entries": renamed(metadata["general.architecture"], config, entries),
+            "prediction": _prediction(metadata["general.architecture"], settings, entries),
             "architecture": to_json(describe(name, config)),
             "tokenizer": describe_tokenizer(metadata),
             "sampling": {
@@ -118,6 +136,26 @@ def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
         raise SetupError(f"cannot run {name}: its metadata lacks {error}") from error
     except Exception as error:
         raise SetupError(f"cannot run {name}: {first_line(error)[:300]}") from error
+
+
+def _prediction(
+    family: str, settings: dict[str, Any], entries: dict[str, Entry]
+) -> dict[str, Entry]:
+    """Those of the layer after the model's last, if it is whole. The model runs without it."""
+    block = f"blk.{settings['num_hidden_layers']}."
+    own = {n.replace(block, "blk.0."): e for n, e in entries.items() if n.startswith(block)}
+    one = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "tie_word_embeddings": True}
+    try:
+        found = {
+            f"model.{ours}.weight": own[f"blk.0.nextn.{theirs}.weight"]
+            for ours, theirs in _PREDICTION.items()
+        }
+        own = {name: entry for name, entry in own.items() if ".nextn." not in name}
+        own |= {name: entries[name] for name in ("token_embd.weight", "output_norm.weight")}
+        layer = renamed(family, _config(settings | one), own)
+    except (KeyError, ValueError):
+        return {}
+    return found | {name: entry for name, entry in layer.items() if ".layers." in name}
 
 
 def _config(settings: dict[str, Any]) -> Any:

@@ -31,7 +31,8 @@ def restored(
         if module == "out_proj":
             return values[:, _by_key_head(mixer, values.shape[1])]
         return np.log(-values) if module == "A_log" else values
-    return values - np.float32(architecture.norm_offset) if name.endswith("norm.weight") else values
+    gains = name.endswith("norm.weight") or name.startswith("model.pre_fc_norm_")
+    return values - np.float32(architecture.norm_offset) if gains else values
 
 
 def _mixer(architecture: Architecture, name: str) -> tuple[Attention | DeltaNet | None, str]:
