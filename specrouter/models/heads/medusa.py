@@ -14,6 +14,7 @@ from specrouter.models.arrays import namespace
 from specrouter.models.executor import Array
 from specrouter.models.heads.head import OUTPUT, Head, Pieces, Rows
 from specrouter.models.sources import hub
+from specrouter.models.sources.safetensors import weight_files
 from specrouter.models.sources.source import Source
 
 _FILE = "medusa_lm_head.safetensors"
@@ -31,7 +32,7 @@ class Medusa(Head):
         super().__init__(name, folder, target)
         shape, own = target.architecture, folder / _FILE
         self.architecture = replace(shape, layers=())
-        if not own.is_file():
+        if not any(path.is_file() for path in (own, *weight_files(folder))):
             hub.fetch_file(name, own, folder)
         self._open(_renamed, [own] if own.is_file() else ())
         self.depth = len(self._numbered("blocks.{}.0"))
