@@ -20,6 +20,7 @@ from specrouter.errors import RequestError, SetupError
 from specrouter.intake.checks import build_request
 from specrouter.kv.transcript import Transcript
 from specrouter.library import SpecRouter
+from specrouter.models.arrays import NEVER
 from specrouter.models.pool_file import ModelSpec, PoolSpec, read_pool
 from tests import heads, tiny
 from tests.speculation.test_exactness import assert_identical
@@ -40,9 +41,10 @@ def pool_of(made, *others, quantization="none", **options):
     kinds = {
         "copy": replace(target, name="copy", from_target=True),
         "int4": replace(target, name="int4", from_target=True, quantization="int4"),
+        "half": replace(target, name="half", from_target=True, layers=2),
         "twin": replace(target, name="twin"),
     }
-    spec = PoolSpec("pool", target, (*own, *(kinds[name] for name in others)))
+    spec = PoolSpec("pool", target, (*own, *(kinds.get(each, each) for each in others)))
     with mock.patch.dict(layout._INSTEAD["native"], auto=quantization):  # For `mtp`.
         return open_pool(spec, kv_memory=16 << 20, threads=1, **options)
 
@@ -77,7 +79,9 @@ def errors(reference, seen):
     for text, known, logits in seen:
         with torch.no_grad():
             expected = reference(text, known).numpy()
-        found.append(np.abs(logits - expected).max() / expected[expected > -1000].std())
+        own = expected != NEVER
+        expected[~own] = expected[own].min() - 30
+        found.append(np.abs(logits - expected).max() / expected[own].std())
     return np.array(found)
 
 
@@ -168,6 +172,25 @@ def test_a_head_is_probed_and_planned_but_only_at_the_start_of_a_chain(made, kin
     assert 0.2 < bench.profile.pairs[head, "big", 1.5].acceptance.value < 0.9
     assert np.median(errors(made(kind).reference, seen)) < 0.6  # It is rounded to six bits.
     bench.assert_no_leak()
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "assistant"])
+def test_a_head_drafts_below_another_tokenizer_or_a_few_layers_and_under_a_grammar(
+    made, kind, tmp_path, monkeypatch
+):
+    foreign = tiny.save(tiny.model(), tmp_path, tiny.tokenizer(reverse=True))
+    pool = pool_of(made(kind), "half", ModelSpec("foreign", str(foreign)))
+    seen, bench = watch(pool, monkeypatch), tiny.Bench(pool)
+    plain = HOT | {"max_tokens": 25, "seed": 0}
+    bound = {"temperature": 2.5, "seed": 0, "guided_regex": "([a-z]{3}, and ){4}"}
+    batch = [
+        ("abc", sampling, {"chain": ["head", *level, "big"], "lengths": [4] * (1 + len(level))})
+        for sampling, level in ((plain, ["foreign"]), (plain, ["half"]), (bound, []))
+    ]
+    assert_identical(pool, batch, bench)
+    assert not any(bench.scheduler.failures._strikes.values())
+    assert {("head", "foreign"), ("head", "half")} <= {pair[:2] for pair in bench.profile.pairs}
+    assert_drafts_as(made(kind).reference, seen)
 
 
 def test_medusa_proposes_no_more_tokens_than_it_has_heads(made):

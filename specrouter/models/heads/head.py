@@ -12,13 +12,15 @@ from typing import Any, NamedTuple, Protocol
 
 from specrouter.errors import SetupError
 from specrouter.models.architecture import Architecture, Attention, Block
-from specrouter.models.arrays import NEVER, beside, namespace
+from specrouter.models.arrays import beside, namespace
 from specrouter.models.executor import Array, Span
 from specrouter.models.sources import hub
 from specrouter.models.sources.safetensors import Safetensors, weight_files
 from specrouter.models.sources.source import FLOATS, Source
 
 EMBEDDING, OUTPUT = "model.embed_tokens", "lm_head"  # A head that lacks one has the target's.
+# How far the tokens that it lacks lie below its least likely: never drawn, at a finite divergence.
+_BELOW = 30
 
 
 class Rows(NamedTuple):
@@ -152,8 +154,9 @@ class Head(Safetensors):
     def _widened(self, logits: Array, tokens: Array) -> Array:
         """From the logits of these tokens alone: the same for all rows, or each row's own."""
         xp, shape = namespace(logits), (len(logits), self.architecture.vocabulary)
-        whole = xp.full(shape, NEVER, dtype=logits.dtype, device=logits.device)
+        whole = xp.empty(shape, dtype=logits.dtype, device=logits.device)
         for row in range(len(logits)):
+            whole[row] = logits[row].min() - _BELOW
             whole[row][beside(tokens[row] if tokens.ndim > 1 else tokens, logits)] = logits[row]
         return whole
 
