@@ -35,12 +35,11 @@ class Activity:
         self.band, self.load = band, load._replace(other_rows=0)
         if load.other_rows:
             return
-        expected = 1.0
-        if verified := set(step.verified):
-            rows = rows_for(
-                self._profile.agreement(step.chain[-2], step.chain[-1], band), step.draft
-            )
-            expected += sum(row.chance for row in rows if (row.place, row.token) in verified)
+        rows = step.tree.rows
+        if step.drafted and not rows:
+            pair = self._profile.agreement(step.chain[-2], step.chain[-1], band)
+            rows = [row for row in rows_for(pair, step.tree.draft, {}) if not row.path]
+        expected = 1 + sum(row.chance for row in rows)
         ms, predicted_ms = meter.spent_ms / load.requests, meter.predicted_ms / load.requests
         self._records.append(
             _Record(step.chain, planned, ms, len(step.chosen), predicted_ms, expected)

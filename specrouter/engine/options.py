@@ -32,7 +32,7 @@ class Options:
     archive: bool = True  # Whether the latest answers are kept, to draft from.
     length_policy: str = "confidence"
     batch_cap: bool = True
-    branches: bool = True  # Whether the target's spare rows verify a drafter's runners-up.
+    branches: bool = True  # Whether spare rows verify runners-up, and what follows those.
     probe: bool = True  # Whether models outside the running chain are measured on recent text.
     state_dir: Path | None = None
     profile: Path | None = None  # None: the one in `state_dir`, or else the shipped one.

@@ -87,10 +87,12 @@ class NearState(ABC):
         index = position // PAGE_SIZE
         self._table[index], self._lent[branch] = self._lent[branch], self._table[index]
 
+    def take_back(self, branch: object) -> None:
+        self._give_back([self._lent.pop(branch)])
+
     def trim(self, pages: int) -> None:
         """Gives back all that a sequence of this many pages does not need."""
-        self._give_back([*self._lent.values(), *reversed(self._table[pages:])])
-        self._lent.clear()
+        self._give_back(self._table[pages:][::-1])
         del self._table[pages:]
         self._first = min(self._first, pages)
         spare = max(0, self._promised - self._pool.bound.needs(pages))

@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple, cast
 
 from specrouter.kv.cache import KvCache
@@ -19,6 +20,19 @@ class Branch(NamedTuple):
 
     position: int
     token: int
+    stem: tuple[int, ...] = ()  # The tokens just before it, if those are not the transcript's.
+
+    @property
+    def root(self) -> "Branch":
+        """Where its path leaves the transcript."""
+        return Branch(self.position - len(self.stem), self.stem[0]) if self.stem else self
+
+    def then(self, token: int) -> "Branch":
+        return Branch(self.position + 1, token, (*self.stem, self.token))
+
+    def text(self, tokens: list[int], start: int = 0) -> list[int]:
+        """The tokens from `start` up to and with this one."""
+        return [*tokens[start : self.position - len(self.stem)], *self.stem, self.token]
 
 
 class Transcript:
@@ -37,7 +51,7 @@ class Transcript:
         self._tables: dict[str, list[int]] = {owner: [] for owner in cache.pools}
         self._published = dict.fromkeys(cache.pools, 0)  # Pages at the start of each table.
         self._digests: list[bytes] = []
-        self._branches: dict[Branch, tuple[str, int]] = {}  # The owner, and the branch's own page.
+        self._branches: dict[Branch, tuple[str, int]] = {}  # By root: the owner, and a page.
         digest = None if scope is None else self._digest
         self._near: dict[str, NearState] = {
             owner: Window(pool, digest)
@@ -179,29 +193,44 @@ class Transcript:
         return list(range(wanted))
 
     def branch_out(self, model: str, branches: list[Branch]) -> list[Branch]:
-        """Lends a page to each branch while there are any, until the step ends."""
-        pool, near = self._cache.pools[model], self._near.get(model)
-        for branch in branches[: pool.available]:
-            if not near or near.lend(branch, branch.position, len(self.tokens)):
-                self._branches[branch] = model, pool.take()
-        return list(self._branches)
+        """Lends a page to each path while there are any, until the next call or the step's end.
 
-    def branch_span(self, branch: Branch) -> Span:
-        """The branch's one row. It must follow the transcript's own span in the batch."""
-        (model, page), (index, offset) = self._branches[branch], divmod(branch.position, PAGE_SIZE)
-        table, slot = self._tables[model], page * PAGE_SIZE + offset
-        near = self._near[model].branch(branch, branch.position) if model in self._near else None
-        pages = [*table[:index], page]
-        return Span([branch.token], [branch.position], [slot], pages, 1, table[index], near=near)
+        Returns the branches that fit those pages, path by path.
+        """
+        self._prune()
+        owner = self._cache.owners[model]
+        pool, near = self._cache.pools[owner], self._near.get(owner)
+        for root in [branch for branch in branches if not branch.stem][: pool.available]:
+            if not near or near.lend(root, root.position, len(self.tokens)):
+                self._branches[root] = owner, pool.take()
+        lent = [branch for branch in branches if branch.root in self._branches]
+        fitting = (branch for branch in lent if len(branch.stem) <= branch.position % PAGE_SIZE)
+        return sorted(fitting, key=lambda branch: (branch.root, branch.position))
 
-    def follow(self, branch: Branch) -> None:
-        """The last token is the branch's, so its page takes the place of the transcript's own."""
-        assert (len(self.tokens) - 1, self.tokens[-1]) == branch
-        (model, page), index = self._branches[branch], branch.position // PAGE_SIZE
-        self._branches[branch] = model, self._tables[model][index]
-        self._tables[model][index] = page
-        if near := self._near.get(model):
-            near.follow(branch, branch.position)
+    def branch_spans(self, branches: Iterable[Branch]) -> list[Span]:
+        """One for each path. They must follow the transcript's own span in the batch."""
+        spans = []
+        for root, rows in groupby(branches, lambda branch: branch.root):
+            (owner, page), index = self._branches[root], root.position // PAGE_SIZE
+            tokens, table = [row.token for row in rows], self._tables[owner]
+            positions = list(range(root.position, root.position + len(tokens)))
+            slots = [page * PAGE_SIZE + position % PAGE_SIZE for position in positions]
+            near = self._near[owner].branch(root, root.position) if owner in self._near else None
+            pages, fork = [*table[:index], page], table[index]
+            spans.append(Span(tokens, positions, slots, pages, len(tokens), fork, near=near))
+        return spans
+
+    def follow(self, model: str, branch: Branch) -> None:
+        """The last tokens are the branch's, so its page takes the place of the transcript's own."""
+        root = branch.root
+        assert self.tokens[root.position :] == [*branch.stem, branch.token]
+        (owner, page), index = self._branches[root], root.position // PAGE_SIZE
+        if model != owner:  # It may have copied only some of the owner's layers.
+            return
+        self._branches[root] = owner, self._tables[owner][index]
+        self._tables[owner][index] = page
+        if near := self._near.get(owner):
+            near.follow(root, root.position)
         self.advance(model, len(self.tokens))
 
     def advance(self, model: str, end: int) -> None:
@@ -225,15 +254,20 @@ class Transcript:
 
     def _trim(self, pages: int) -> None:
         """Gives back the pages of branches, and each model's beyond this many."""
-        while self._branches:
-            model, page = self._branches.popitem()[1]
-            self._cache.pools[model].release(page)
+        self._prune()
         for owner, table in self._tables.items():
             # The end first, so that the start of a prefix is the last to be evicted.
             while len(table) > pages:
                 self._cache.pools[owner].release(table.pop())
         for near in self._near.values():
             near.trim(pages)
+
+    def _prune(self) -> None:
+        while self._branches:
+            root, (owner, page) = self._branches.popitem()
+            self._cache.pools[owner].release(page)
+            if near := self._near.get(owner):
+                near.take_back(root)
 
     def _cached(self, owner: str, done: int) -> tuple[int, int]:
         """Going on from `done` pages: how many the cache has, and after how many of those the

@@ -1,12 +1,13 @@
 """Length policies: how many tokens the target is asked to verify in one step."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from specrouter.names import Path, Row
 from specrouter.routing.agreement import Agreement
 from specrouter.routing.latency import Numbers
 
@@ -14,6 +15,7 @@ from specrouter.routing.latency import Numbers
 POLICIES = ("confidence", "fixed", "dsde")
 
 _ROW_FLOOR = 0.01  # No row is free, even where the measured curve is flat. In target passes.
+_AFTER_DOUBT = 0.7  # Paths end where the drafter was unsure, and what follows is hard for it too.
 _DSDE_LEAST, _DSDE_MOST = 2, 8  # Longer drafts seldom pay on a CPU.
 _DSDE_DECAY = 0.85  # The weight of each older step, in its variances.
 
@@ -22,28 +24,29 @@ class Guess(Protocol):
     """What a length policy sees of a drafted token."""
 
     @property
+    def token(self) -> int: ...
+
+    @property
     def confidence(self) -> float: ...
 
     @property
     def runners_up(self) -> Sequence[tuple[int, float]]: ...
 
 
-class Row(NamedTuple):
-    """One that the target could verify."""
-
-    chance: float  # That it is reached and accepted.
-    place: int  # In the draft.
-    token: int | None  # A runner-up, or None for the draft's own.
-
-
-def rows_for(pair: Agreement, draft: Sequence[Guess]) -> Iterator[Row]:
+def rows_for(
+    pair: Agreement, draft: Sequence[Guess], sequels: Mapping[Path, Guess]
+) -> Iterator[Row]:
+    """`sequels` has what was drafted after each path. No row is likelier than the one before it."""
     survival = 1.0
     for place, guess in enumerate(draft):
         chance = pair.chance(guess.confidence)
-        yield Row(survival * chance, place, None)
+        yield Row(survival * chance, place)
         for token, confidence in guess.runners_up:
             share = min(1, confidence / (1 - guess.confidence) * pair.runner_up_trust)
-            yield Row(survival * (1 - chance) * share, place, token)
+            yield (row := Row(survival * (1 - chance) * share, place, (token,)))
+            while sequel := sequels.get((place, row.path)):
+                reached = row.chance * pair.chance(sequel.confidence)
+                yield (row := Row(reached, place, (*row.path, sequel.token)))
         survival *= chance
 
 
@@ -58,6 +61,8 @@ class ConfidencePace:
     verify_ms: Numbers
     branches: bool = True  # Whether spare rows go to runners-up.
     usual: int = 1  # The length that is best on average.
+    growth_ms: float = math.inf  # A pass of the drafter, if it can go on from runners-up.
+    below: "ConfidencePace | None" = None  # For what is proposed to the drafter.
 
     def worth_extending(self, draft: Sequence[Guess]) -> bool:
         count = len(draft)
@@ -67,16 +72,30 @@ class ConfidencePace:
         cost = self.draft_ms + self.verify_ms[count + 1] - self.verify_ms[count]
         return bool(survival * self.acceptance * self.token_ms > cost)
 
-    def worth_verifying(self, draft: Sequence[Guess]) -> tuple[int, list[tuple[int, int]]]:
-        """Gives rows to the likeliest tokens. None is likelier than the token before it, so every
-        choice brings its own context along."""
-        rows = [row for row in rows_for(self.pair, draft) if self.branches or row.token is None]
+    def worth_verifying(self, draft: Sequence[Guess], sequels: Mapping[Path, Guess]) -> list[Row]:
+        """The likeliest rows, as many as pay."""
+        rows = rows_for(self.pair, draft, sequels)
+        return self._best([row for row in rows if self.branches or not row.path])[1]
+
+    def worth_growing(self, rows: Sequence[Row], length: int, grown: Container[Path]) -> list[Row]:
+        """Of the rows worth verifying, the ends of paths to draft on from, in one more pass that
+        also extends the draft of this length. None, unless that pass pays."""
+        if self.growth_ms == math.inf or not any(row.path for row in rows):
+            return []
+        ends = [r for r in rows if (r[1:] not in grown if r.path else r.place == length - 1)]
+        hopes = {r._replace(chance=r.chance * self.acceptance * _AFTER_DOUBT): r for r in ends}
+        saved, kept = self._best([*rows, *hopes])
+        if saved - self._best(rows)[0] <= self.growth_ms:
+            return []
+        return [hopes[row] for row in kept if row in hopes and row.path]
+
+    def _best(self, rows: Sequence[Row]) -> tuple[float, list[Row]]:
+        """The most time that some of the rows save, and those rows."""
         rows = sorted(rows, key=lambda row: -row.chance)[: len(self.verify_ms) - 1]
         saved = np.cumsum([0, *(row.chance for row in rows)]) * self.token_ms
-        cost = self.verify_ms[: len(saved)] + _ROW_FLOOR * self.verify_ms[0] * np.arange(len(saved))
-        rows = rows[: int((saved - cost).argmax())]
-        branches = [(place, token) for _, place, token in rows if token is not None]
-        return len(rows) - len(branches), branches
+        saved -= self.verify_ms[: len(saved)]
+        saved -= _ROW_FLOOR * self.verify_ms[0] * np.arange(len(saved))
+        return float(saved.max()), rows[: int(saved.argmax())]
 
 
 def dsde_length(kl: Sequence[float]) -> int:

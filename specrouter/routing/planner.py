@@ -18,6 +18,7 @@ _DEEPEST = 5  # Levels in a chain that the planner proposes by itself.
 _FRESH_MS = 2000  # Drafting costs are worked out again after this much model time.
 _SWITCH_MARGIN = 0.03  # What another chain of models must save before a request moves to it.
 _USUAL_LAG = 2  # After a step whose every token was accepted.
+_GROWTH_ROWS = 3  # The usual branches in a pass that grows a tree.
 _HORIZON = 64  # A request is expected to make this many tokens more than it has made so far.
 
 
@@ -26,7 +27,7 @@ class Plan:
     chain: Chain
     lengths: tuple[int, ...] = ()
     ms_per_token: float = 0.0
-    pace: ConfidencePace | None = None  # With one, the last length is only an upper bound.
+    pace: ConfidencePace | None = None  # With one, the lengths are only upper bounds.
 
     def at_most(self, length: int) -> "Plan":
         if not self.lengths or self.lengths[-1] <= length:
@@ -72,6 +73,7 @@ class Planner:
         self.cap = cap
         self.branches = branches
         self._lookups = lookups
+        self._growers = profile.latencies.keys() - heads
         graph: nx.DiGraph[str] = nx.DiGraph(combinations(profile.latencies, 2))
         graph.add_edges_from(product(lookups, profile.latencies))
         graph.remove_edges_from(list(graph.in_edges(heads)))
@@ -248,17 +250,29 @@ class Planner:
         best, k = divmod(int(gains[:, 1:].argmax()), MAX_LENGTH)
         k += 1
 
-        chain, way, length, pace = chains[best], ways[best], k, None
-        if self.policy == "dsde":
-            length = dsde_length(list(s.history.kl))
-        elif self.policy == "confidence":
-            top = chain[-2]
-            draft_ms = drafting[best, k] / k
-            pace = ConfidencePace(
-                pairs[top], alphas[top], token_ms, draft_ms, now, self.branches, k
-            )
-        inner = way.inner_lengths[int(way.ms[:, length].argmin())]
-        return gains[best, k], Plan(chain, (*inner, length), token_ms, pace)
+        chain, way, pace = chains[best], ways[best], None
+        length = dsde_length(list(s.history.kl)) if self.policy == "dsde" else k
+        lengths = (*way.inner_lengths[int(way.ms[:, length].argmin())], length)
+        if self.policy == "confidence":
+            pace = self._pace(chain, lengths, token_ms, costs, s.band)
+            pace = replace(pace, acceptance=alphas[chain[-2]], verify_ms=now)
+            lengths = (*(2 * inner + 1 for inner in lengths[:-1]), length)  # As bounds.
+        return gains[best, k], Plan(chain, lengths, token_ms, pace)
+
+    def _pace(
+        self, chain: Chain, lengths: tuple[int, ...], token_ms: float, costs: Costs, band: float
+    ) -> ConfidencePace:
+        """For what the chain's last level verifies. A token costs it `token_ms` on average."""
+        *_, drafter, verifier = chain
+        pair, usual = self.profile.agreement(drafter, verifier, band), lengths[-1]
+        draft_ms = costs.drafting(chain[:-1]).ms[:, usual].min() / usual
+        alpha, verify_ms = pair.acceptance.value, costs.pass_ms(verifier)
+        pace = ConfidencePace(pair, alpha, token_ms, draft_ms, verify_ms, self.branches, usual)
+        if drafter in self._growers:
+            pace = replace(pace, growth_ms=costs.pass_ms(drafter)[_GROWTH_ROWS])
+        if inner := lengths[:-1]:
+            pace = replace(pace, below=self._pace(chain[:-1], inner, draft_ms, costs, band))
+        return pace
 
     def catch_up_ms(self, model: str, lag: int, context: float) -> float:
         """What computing `lag` rows adds to the model's next pass."""

@@ -48,7 +48,7 @@ class Constraint:
 
     def allowed(self, tokens: list[int], row: Branch) -> NDArray[np.bool_] | None:
         """What may follow the row. None if no answer can reach it, so that it will be unused."""
-        path = [*tokens[self._settled : row.position], row.token]
+        path = row.text(tokens, self._settled)
         reached = self._move(path if row.position >= self._settled else [])
         mask = self._matcher.compute_bitmask() if reached else None
         if self._matcher.is_error() or forces_too_much(self._matcher):

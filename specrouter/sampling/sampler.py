@@ -42,7 +42,7 @@ class Sampler:
                 if s.logit_bias:
                     own[beside(self.biased, own)] += beside(self.biases, own)
                 if self.penalised:
-                    self._penalise(own, [*tokens[: row.position], row.token])
+                    self._penalise(own, row.text(tokens))
                 if (allowed := self.allowed(tokens, row, len(own))) is not None:
                     own[:] = namespace(own).where(beside(allowed, own), own, -math.inf)
         if s.greedy:

@@ -44,7 +44,7 @@ class Call(NamedTuple):
         own = self.transcript.span(self.model, self.end, self.wanted)
         text = self.transcript.text(self.model) if self.narrow else ()
         own = own._replace(reach=self.reach, text=text)
-        return [own, *map(self.transcript.branch_span, self.branches)]
+        return [own, *self.transcript.branch_spans(self.branches)]
 
 
 T = TypeVar("T")

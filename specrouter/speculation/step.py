@@ -5,7 +5,7 @@ for level j + 1. The target verifies once. The step is a generator that yields t
 needs, so that `driver.run` can batch them with other requests'.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from specrouter.kv.transcript import Branch, Transcript
@@ -14,6 +14,7 @@ from specrouter.sampling.draws import Chooser, Draw, rows_of
 from specrouter.sampling.proposal import Proposal
 from specrouter.speculation.drafters.drafter import Drafter, Pace
 from specrouter.speculation.driver import Call, Work
+from specrouter.speculation.tree import Tree
 from specrouter.speculation.verdict import Verdict, judge
 
 
@@ -28,42 +29,45 @@ class Step:
     measure: bool = False  # Whether verdicts include divergences.
 
     chosen: list[Proposal] = field(default_factory=list)  # The target's tokens.
-    draft: list[Proposal] = field(default_factory=list)
-    # Those that the target verified, each as its place in the draft and any runner-up there,
-    verified: list[tuple[int, int | None]] = field(default_factory=list)
-    accepted: int = 0  # and how many of them it accepted.
+    tree: Tree = field(default_factory=Tree)  # What the target verified,
+    accepted: int = 0  # and how many of those tokens it accepted.
     rejected: bool = False  # Whether it disagreed with one that it reached.
     verdicts: list[Verdict] = field(default_factory=list)
 
     @property
     def drafted(self) -> int:
-        return len(self.verified)
+        return self.tree.count + len(self.tree.branches)
 
     def run(self) -> Work[None]:
         """Appends the target's next tokens to the transcript, still tentative."""
-        top, start = len(self.chain) - 1, len(self.transcript.tokens)
-        if not (top and self.lengths[-1]):
-            self.chosen = yield from self._verify(top, None)
-            return
-        draft = yield from self._propose(top - 1, self.lengths[-1], self.pace)
-        count, others = self.pace.worth_verifying(draft) if self.pace else (len(draft), [])
-        self.transcript.rollback(start + count)
-        wished = [Branch(start + place, token) for place, token in others]
-        branches = self.transcript.branch_out(self.chain[top], wished)
-        self.chosen = yield from self._verify(top, draft, len(draft) - count, branches)
-        self.draft, self.verified = draft, [(place, None) for place in range(count)]
-        self.verified += ((position - start, token) for position, token in branches)
+        top = len(self.chain) - 1
+        self.chosen = yield from self._round(top, self.lengths[-1] if top else 0, self.pace)
 
-    def _propose(self, level: int, most: int, pace: Pace | None = None) -> Work[list[Proposal]]:
+    def _round(self, level: int, most: int, pace: Pace | None) -> Work[list[Proposal]]:
+        """One pass of this level, over up to `most` tokens from the level below."""
+        tree = Tree(len(self.transcript.tokens))
+        if most:
+            draft = yield from self._propose(level - 1, most, pace)
+            tree = Tree(tree.start, draft, len(draft))
+            if pace:
+                yield from tree.grow(
+                    self.transcript, self.chooser, self.chain[level - 1], most, pace
+                )
+                tree.cut(self.transcript, self.chain[level])
+        self.tree = tree
+        chosen = yield from self._verify(level, tree)
+        if most:
+            self.verdicts.append(judge(self.chain[level - 1 : level + 1], tree.draft, chosen))
+        return chosen
+
+    def _propose(self, level: int, most: int, pace: Pace | None) -> Work[list[Proposal]]:
         """Appends up to `most` tokens, as the drafter at `level` would choose them."""
 
         def verify(left: int) -> Work[list[Proposal]]:
             if not level:
-                return (yield from self._draft(min(left, pace.usual) if pace else left))
+                return self._draft(min(left, pace.usual) if pace else left)
             # A verification adds a token of its own, so the level below proposes one fewer.
-            room = min(self.lengths[level - 1], left - 1)
-            draft = (yield from self._propose(level - 1, room)) if room else None
-            return (yield from self._verify(level, draft))
+            return self._round(level, min(self.lengths[level - 1], left - 1), pace and pace.below)
 
         name = self.chain[level]
         own = yield from self.drafters[name].propose(most, verify, pace)
@@ -78,23 +82,16 @@ class Step:
         transcript.rollback(start + last)
         return [*own[:last], self._append(own[last], name)]
 
-    def _verify(
-        self,
-        level: int,
-        draft: list[Proposal] | None,
-        cut: int = 0,
-        branches: Sequence[Branch] = (),
-    ) -> Work[list[Proposal]]:
-        """Replaces the draft, less its last `cut` tokens, by this level's: those that it accepts,
-        then one more, recovered from a rejection or a bonus after none."""
-        transcript, name, below = self.transcript, self.chain[level], draft or []
-        count, end = len(below) - cut, len(transcript.tokens)
-        rows = [*rows_of(transcript.tokens, count + 1), *branches]
+    def _verify(self, level: int, tree: Tree) -> Work[list[Proposal]]:
+        """Replaces the tree by this level's tokens: those that it accepts, then one more, recovered
+        from a rejection or a bonus after none."""
+        transcript, name, below, count = self.transcript, self.chain[level], tree.draft, tree.count
+        rows = [*rows_of(transcript.tokens, count + 1), *tree.branches]
         drafting = level < len(self.chain) - 1
         draw = Draw(
             self.chooser, transcript.tokens, rows, below[: count + 1], drafting, self.measure
         )
-        call = Call(transcript, name, end, count + 1, (draw,), tuple(branches))
+        call = Call(transcript, name, tree.start + count, count + 1, (draw,), tree.branches)
         [own] = yield call._replace(narrow=drafting and not self.measure)
 
         # own[i] is this level's token for the place of below[i]. Nothing follows an end token.
@@ -102,19 +99,18 @@ class Step:
         kept = next((i for i in range(agreed) if self._ends(own[i])), agreed)
         chosen = [own[i]._replace(proposer=below[i].proposer) for i in range(kept)]
         self.accepted, self.rejected = min(agreed, kept + 1), kept == agreed < count
-        transcript.rollback(end - count + kept)
+        transcript.rollback(tree.start + kept)
 
-        final, turn = own[kept], Branch(len(transcript.tokens), own[kept].token)
-        if turn in branches and not self._ends(final):
-            # A runner-up was right, and its row gives the token after it.
+        # While its token is a branch's, that row gives the token after it.
+        after = dict(zip(tree.branches, own[count + 1 :], strict=True))
+        final, turn, taken = own[kept], Branch(tree.start + kept, own[kept].token), None
+        while turn in after and not self._ends(final):
             chosen.append(self._append(final, self.chain[level - 1]))
-            transcript.follow(turn)
-            final = own[count + 1 + branches.index(turn)]
             self.accepted += 1
-        chosen.append(self._append(final, name))
-        if draft is not None:
-            self.verdicts.append(judge((self.chain[level - 1], name), draft, chosen))
-        return chosen
+            final, turn, taken = after[turn], turn.then(after[turn].token), turn
+        if taken:
+            transcript.follow(name, taken)
+        return [*chosen, self._append(final, name)]
 
     def _ends(self, proposal: Proposal) -> bool:
         return proposal.token in self.chooser.sampler.end_tokens

@@ -20,12 +20,13 @@ class Verdict:
 
 
 def judge(
-    pair: tuple[str, str],
+    pair: Sequence[str],
     proposals: Sequence[Proposal],
     chosen: Sequence[Proposal],
 ) -> Verdict:
     """Compares up to the first disagreement: beyond it the two continue different texts."""
-    verdict = Verdict(*pair, offered=bool(proposals))
+    drafter, verifier = pair
+    verdict = Verdict(drafter, verifier, offered=bool(proposals))
     for proposal, choice in zip(proposals, chosen, strict=False):
         verdict.outcomes.append((proposal.confidence, proposal.token == choice.token))
         if choice.divergence and proposal.logits is not None:

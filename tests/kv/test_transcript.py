@@ -127,7 +127,7 @@ def test_a_branch_gives_the_logits_and_the_kv_of_the_text_that_it_stands_for(
     transcript.advance("big", 18)
     transcript.rollback(position)
     transcript.tokens.append(99)
-    transcript.follow(branch)
+    transcript.follow("big", branch)
     transcript.tokens.append(5)
     transcript.commit()
     assert transcript.lag("big") == 1

@@ -148,15 +148,32 @@ def test_the_cap_holds_a_long_draft_to_the_mean_of_its_batch():
     assert capped[0] < free[0]
 
 
+def verified(pace, draft, sequels=None):
+    return {row[1:] for row in pace.worth_verifying(draft, sequels or {})}
+
+
 def test_confidence_extends_a_sure_draft_and_trims_a_doubtful_one():
     verify_ms = np.maximum(100, 25 * np.arange(1.0, MAX_LENGTH + 2))
     pace = ConfidencePace(Agreement(Average(0.75, 1)), 0.75, 50, 5, verify_ms)
     sure, unsure = Proposal(1, 0.99), Proposal(1, 0.3)
     assert pace.worth_extending([sure] * 6)
     assert not pace.worth_extending([unsure] * 2)
-    assert pace.worth_verifying([*[sure] * 5, unsure, sure]) == (5, [])
+    assert verified(pace, [*[sure] * 5, unsure, sure]) == {(place, ()) for place in range(5)}
     torn = Proposal(1, 0.5, runners_up=((7, 0.4), (8, 0.05)))
-    assert pace.worth_verifying([sure, torn, unsure]) == (2, [(1, 7)])
+    assert verified(pace, [sure, torn, unsure]) == {(0, ()), (1, ()), (1, (7,))}
+
+
+def test_a_runner_up_is_drafted_on_from_only_where_rows_are_free():
+    def pace(free):
+        verify_ms = np.maximum(100, 100 / free * np.arange(1.0, MAX_LENGTH + 2))
+        return ConfidencePace(Agreement(Average(0.75, 1)), 0.75, 50, 5, verify_ms, growth_ms=5)
+
+    sure, torn = Proposal(9, 0.99), Proposal(1, 0.5, runners_up=((7, 0.45),))
+    for free, ends in ((3, []), (8, [(0, (7,))])):
+        rows = pace(free).worth_verifying([torn], {})
+        assert [row[1:] for row in pace(free).worth_growing(rows, 1, ())] == ends
+    sequels = {(0, (7,)): sure, (0, (7, 9)): sure}
+    assert verified(pace(8), [torn], sequels) == {(0, ()), (0, (7,)), (0, (7, 9)), (0, (7, 9, 9))}
 
 
 def test_dsde_is_long_only_while_divergence_is_small_and_steady():

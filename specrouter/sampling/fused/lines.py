@@ -64,7 +64,7 @@ class Table:
             bits = np.packbits(allowed, bitorder="little")
             line = line._replace(mask=self._extra(np.pad(bits, (0, -len(bits) % 4))))
         if s.logit_bias or sampler.penalised:
-            edits = _edits(sampler, [*tokens[: row.position], row.token])
+            edits = _edits(sampler, row.text(tokens))
             line = line._replace(edits=self._extra(edits), edited=len(edits))
         if s.greedy:
             return line

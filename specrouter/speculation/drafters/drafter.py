@@ -1,9 +1,10 @@
 """What a step, and the engine around it, ask of any drafter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from specrouter.kv.transcript import Transcript
+from specrouter.names import Path, Row
 from specrouter.sampling.proposal import Proposal
 from specrouter.sampling.sampler import Sampler
 from specrouter.speculation.drafters.archive import Archive
@@ -21,16 +22,23 @@ class Brief(NamedTuple):
 
 
 class Pace(Protocol):
-    """Decides, from a draft's confidences, how much of it the target will see."""
+    """Decides, from a draft's confidences, how much of it the level above will see."""
 
     @property
     def usual(self) -> int:
         """The length that is best before any confidence is known."""
 
+    @property
+    def below(self) -> "Pace | None":
+        """For the drafts that the drafter itself verifies."""
+
     def worth_extending(self, draft: list[Proposal]) -> bool: ...
 
-    def worth_verifying(self, draft: list[Proposal]) -> tuple[int, list[tuple[int, int]]]:
-        """How many of its tokens, and which runners-up, each as (place in the draft, token)."""
+    def worth_verifying(self, draft: list[Proposal], sequels: Mapping[Path, Proposal]) -> list[Row]:
+        """The likeliest first. `sequels` has what was drafted after each path."""
+
+    def worth_growing(self, rows: Sequence[Row], length: int, grown: Container[Path]) -> list[Row]:
+        """The ends of paths that are worth another pass of the drafter."""
 
 
 # One pass of the drafter's own level, over what the levels below propose. It appends at least one
