@@ -1,11 +1,14 @@
 """Models named by repository, against a hub on loopback."""
 
 import hashlib
+import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI, Request, Response
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.utils import _http
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specrouter import SetupError
@@ -59,6 +62,10 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        # Its client would wait 23 s between its tries for each file that it cannot reach.
+        monkeypatch.setattr(
+            _http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+        )
         yield stack
 
 
