@@ -68,7 +68,7 @@ def test_pool_files_and_speculation_fields(tmp_path):
         assert read_pool(tmp_path / "pool.toml").drafters
     spec = choose_pool(None, None, ())
     named = SimpleNamespace(
-        target=spec.target.name, models=[m.name for m in (*spec.drafters, spec.target)]
+        target=spec.target.name, models=[m.name for m in (*spec.drafters, spec.target)], heads={}
     )
     for line in "".join(blocks("json")).splitlines():
         field = json.loads(line)["speculation"]
