@@ -78,7 +78,7 @@ def whole_logits(forward: Forward, source: Source) -> Array:
 
 
 def pieced_logits(forward: Forward, source: Source, recurrent: bool) -> Array:
-    """After a prompt with a wrong end: one row, a few, and the rest with the last on a fork.
+    """After a prompt with a wrong end: one row, a few, and the rest with the last two on a fork.
     A recurrent model goes on from a state."""
     tokens, kept = _tokens(source, LONG)
     last, base = len(tokens) - 1, kept // PAGE_SIZE * PAGE_SIZE * recurrent
@@ -88,10 +88,11 @@ def pieced_logits(forward: Forward, source: Source, recurrent: bool) -> Array:
     def going_on(span: Span) -> Span:
         return span._replace(near=Near(span.pages, span.fork, 0 if base else -1, base))
 
-    ends = sorted({kept, min(kept + 1, last), max(kept, last - 7), last})
+    turn = max(kept, last - 1, last // PAGE_SIZE * PAGE_SIZE)
+    ends = sorted({kept, min(kept + 1, turn), max(kept, turn - 7), turn})
     pieces = [[going_on(_span(tokens[:end], start))] for start, end in pairwise(ends)] or [[]]
     pages = [*_PAGES[: last // PAGE_SIZE], _FORK]
-    fork = _span(tokens, last, pages=pages)._replace(fork=_PAGES[last // PAGE_SIZE])
+    fork = _span(tokens, turn, pages=pages)._replace(fork=_PAGES[last // PAGE_SIZE])
     pieces[-1].append(going_on(fork))
     return np.concatenate([_run(forward, *spans) for spans in pieces])
 

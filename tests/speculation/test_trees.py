@@ -2,12 +2,15 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from specrouter.backends.opening import open_pool
 from specrouter.intake.checks import build_request
-from specrouter.kv.transcript import Transcript
+from specrouter.kv.cache import KvCache
+from specrouter.kv.transcript import Branch, Transcript
 from specrouter.models.pool_file import read_pool
+from specrouter.speculation.driver import Call
 from tests import tiny
 from tests.conftest import THREADS
 
@@ -52,6 +55,25 @@ def test_paths_of_several_tokens_are_accepted_and_change_nothing(pool, followed,
 def test_an_intermediate_takes_branches_too(pool, followed, middle):
     assert_exact_with_free_rows(pool, ["far", middle])
     assert followed[middle, 1]
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma3", "qwen3_5"])
+def test_a_path_through_torch_gives_the_logits_of_its_text(tmp_path, family):
+    pool = tiny.pool_of(tiny.save(tiny.family(family), tmp_path), backend="torch")
+    model, cache = pool.models[pool.target], KvCache(pool.kv_owners, pool.pages, pool.bounds)
+
+    def last_rows(tentative, branches=()):
+        transcript = Transcript(cache, range(18), None)
+        transcript.tokens += tentative
+        assert transcript.reserve([pool.target], 32)
+        lent = transcript.branch_out(pool.target, list(branches))
+        call = Call(transcript, pool.target, len(transcript.tokens), 2, branches=tuple(lent))
+        logits = model.forward(call.spans())[-2:]
+        transcript.release()
+        return logits
+
+    path = Branch(19, 50), Branch(19, 50).then(51)
+    np.testing.assert_allclose(last_rows([1, 2, 3], path), last_rows([1, 50, 51]), atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
