@@ -30,7 +30,7 @@ def main(
 ) -> None:
     options, seconds = Options(instruction_set=instruction_set), Counter[str]()
     pool = load_pool(choose_pool(model, None, draft or ()), options)
-    cache = KvCache(pool.kv_owners, pool.pages, pool.bounds, pool.heads)
+    cache = KvCache.of(pool)
     scheduler = assemble(
         pool,
         cache,

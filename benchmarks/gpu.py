@@ -69,7 +69,7 @@ class Engine:
     def __init__(self, pool: Pool, sizes: Sizes) -> None:
         self.pool, self.sizes = pool, sizes
         options = Options(prefix_cache=False, max_running=sizes.requests)
-        cache = KvCache(pool.kv_owners, pool.pages, pool.bounds, pool.heads)
+        cache = KvCache.of(pool)
         self._scheduler = assemble(pool, cache, Profile(measure_latencies(pool)), options)
 
     def run(self, seeds: Sequence[int], speculation: Any = "off") -> tuple[float, list[Output]]:

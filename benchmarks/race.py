@@ -73,7 +73,7 @@ class Race:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.profile = starting_profile(pool, Options().stored("profiles", pool.spec.name))
-        self._cache = KvCache(pool.kv_owners, pool.pages, pool.bounds, pool.heads)
+        self._cache = KvCache.of(pool)
         for owner in self._cache.pools.keys() - {pool.target}:
             self._cache.pools[owner] = _NeverCached(pool.pages)
 

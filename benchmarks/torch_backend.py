@@ -40,9 +40,7 @@ def race(arms: dict[str, Callable[[], object]], repeats: int) -> dict[str, list[
 def against_generate(pool: Pool, tokens: int, repeats: int) -> None:
     executor: Any = pool.models[pool.target].executor
     profile, options = Profile(measure_latencies(pool)), Options(prefix_cache=False)
-    scheduler = assemble(
-        pool, KvCache(pool.kv_owners, pool.pages, pool.bounds, pool.heads), profile, options
-    )
+    scheduler = assemble(pool, KvCache.of(pool), profile, options)
     prompts = [list(range(100 + i, 132 + i)) for i in range(8)]
     settings: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 

@@ -69,7 +69,7 @@ class SpecRouter:
             self.options.profile,
             self.options.memo,
         )
-        cache = KvCache(self.pool.kv_owners, self.pool.pages, self.pool.bounds, self.pool.heads)
+        cache = KvCache.of(self.pool)
         self.engine = Engine(assemble(self.pool, cache, profile, self.options))
         self._closer = weakref.finalize(self, self.engine.close)
 

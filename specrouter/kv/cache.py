@@ -6,6 +6,7 @@ from copy import copy
 from specrouter.kv.near import NearPool
 from specrouter.kv.pages import PagePool
 from specrouter.models.bound import Bound
+from specrouter.models.pool import Pool
 
 
 class KvCache:
@@ -23,6 +24,10 @@ class KvCache:
         self.owners = dict(owners)
         self.pools = {owner: PagePool(pages) for owner in owners.values()}
         self.near = {owner: NearPool(bound) for owner, bound in (bounds or {}).items()}
+
+    @classmethod
+    def of(cls, pool: Pool) -> "KvCache":
+        return cls(pool.kv_owners, pool.pages, pool.bounds, pool.heads)
 
     def only(self, models: Container[str]) -> "KvCache":
         """The same pools, of these models alone."""

@@ -20,7 +20,7 @@ def survey(
 ) -> Profile:
     """`answer` runs the target on the prompts. `tick` is called as each answer is compared."""
     profile = Profile(measure_latencies(pool, _SWEEPS, _ENOUGH_S))
-    cache = KvCache(pool.kv_owners, pool.pages, pool.bounds, pool.heads)
+    cache = KvCache.of(pool)
     # The answers are made in one batch, whose timings say little about a single request's.
     scratch = Profile({name: replace(latency) for name, latency in profile.latencies.items()})
     for specimen in answer(cache, scratch):
