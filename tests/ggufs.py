@@ -6,10 +6,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from specrouter.models.sources.source import BLOCKS
 from tests import tiny
 
-TYPES = ["F32", "F16", "BF16", *BLOCKS]
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 WIDE["initializer_range"] = 0.05
 
@@ -85,6 +83,29 @@ def write(path, model, types=None, metadata=(), tensors=(), **options):
     for name, entry in (stored | dict(tensors)).items():
         if entry:
             writer.add_tensor(name, entry[0], raw_dtype=entry[1])
+    return _finish(writer, path)
+
+
+def rewrite(original, path, metadata=(), tensors=()):
+    """A copy of a file of float32. `tensors` has arrays, or None, as `metadata` has values."""
+    reader = gguf.GGUFReader(original)
+    fields = {key: f.contents() for key, f in reader.fields.items() if not key.startswith("GGUF.")}
+    fields |= dict(metadata)
+    writer = gguf.GGUFWriter(path, fields.pop("general.architecture"))
+    for key, value in fields.items():
+        if value not in (None, []):
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, data in (tensors_of(original) | dict(tensors)).items():
+        if data is not None:
+            writer.add_tensor(name, data)
+    return _finish(writer, path)
+
+
+def tensors_of(path):
+    return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(path).tensors}
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

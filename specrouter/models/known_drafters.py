@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -42,10 +43,10 @@ _TYPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "bf16", "f16", "q4_0")  # The best
 
 
 def with_known_drafter(
-    pool: PoolSpec, target: Source, memo: Memo
+    pool: PoolSpec, target: Source, memo: Memo, packed_bits: Mapping[str, float]
 ) -> tuple[PoolSpec, dict[str, Source]]:
     """For a model that was named alone: its pool, and any source added. Nothing is downloaded."""
-    known = _known_for(pool.target, target) if pool.open_to_drafters else None
+    known = _known_for(pool.target, target, packed_bits) if pool.open_to_drafters else None
     if not known:
         return pool, {}
     name = Path(known.repository).name
@@ -67,9 +68,12 @@ def with_known_drafter(
     return pool, {}
 
 
-def _known_for(spec: ModelSpec, target: Source) -> Known | None:
+def _known_for(spec: ModelSpec, target: Source, packed_bits: Mapping[str, float]) -> Known | None:
     shape = target.architecture
-    most = _PAYS * Placement(replace(spec, backend="native"), target).read_bytes
+    most = (
+        _PAYS
+        * Placement(replace(spec, backend="native"), target, packed_bits=packed_bits).read_bytes
+    )
     for known in KNOWN:
         fits = shape.family in known.families and shape.vocabulary in known.vocabularies
         if fits and known.parameters * QUANTISED_BYTES["int6"] <= most:
@@ -89,9 +93,10 @@ def _copies(repository: str, target: str) -> list[Path]:
     with suppress(OSError, CacheNotFound):
         for cached in scan_cache_dir(constants.HF_HUB_CACHE).repos:
             for revision in sorted(cached.revisions, key=lambda each: -each.last_modified):
-                own = [file.file_path for file in revision.files]
-                files += own
-                if cached.repo_id == repository and any(f.suffix == ".safetensors" for f in own):
+                cached_files = [file.file_path for file in revision.files]
+                files += cached_files
+                has_weights = any(file.suffix == ".safetensors" for file in cached_files)
+                if cached.repo_id == repository and has_weights:
                     folders.append(revision.snapshot_path)
     model = re.escape(Path(repository).name)
     named = re.compile(rf"(?i)(?:[a-z-]+_)?{model}[-._]({'|'.join(_TYPES)})\.gguf")

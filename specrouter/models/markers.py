@@ -4,10 +4,12 @@ The tokenizer looks for control tokens first and normalises the rest afterwards.
 SEAM inside it is not found, and a normaliser that drops SEAM then leaves the text as it was typed.
 """
 
+import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-SEAM = "zq7Jx0Vk9w"  # Letters and digits, which no filter of a template escapes.
+# Drawn afresh by each process, so that no text holds it. No filter of a template changes digits.
+SEAM = f"{secrets.randbelow(10**32):032}"
 
 Guard = Callable[[str], str]
 
@@ -28,8 +30,8 @@ def prepare(backend: Any, template: str) -> dict[int, str]:
     }
     for token in (token for token in markers.values() if token.normalized):
         backend.add_tokens([AddedToken(**token.__getstate__() | {"normalized": False})])
-    own: Any = backend.normalizer
-    steps = [*own] if type(own).__name__ == "Sequence" else filter(None, [own])
+    existing: Any = backend.normalizer
+    steps = [*existing] if type(existing).__name__ == "Sequence" else filter(None, [existing])
     backend.normalizer = normalizers.Sequence([normalizers.Replace(SEAM, ""), *steps])
     return {index: token.content for index, token in markers.items()}
 

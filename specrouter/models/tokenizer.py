@@ -1,9 +1,12 @@
 """Text and chat messages into tokens, and tokens into text."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from datetime import date
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from specrouter.errors import RequestError, SetupError, first_line
@@ -89,10 +92,10 @@ class Tokenizer:
 
         def guarded(guard: Callable[[Collection[str]], markers.Guard]) -> str:
             theirs = guard(found.values())
-            own = markers.sparing(theirs, said)
+            assistants = markers.sparing(theirs, said)
             parts: list[Any] = [
                 [
-                    markers.each_text(m, own if m.get("role") == "assistant" else theirs)
+                    markers.each_text(m, assistants if m.get("role") == "assistant" else theirs)
                     for m in messages
                 ],
                 *(markers.each_text(part, theirs) for part in (variables, tools)),
@@ -124,21 +127,22 @@ class Tokenizer:
             )
         for name in self._reserved.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+        render: Callable[..., str] = partial(
+            self._wrapper.apply_chat_template,
+            list(messages),
+            tokenize=False,
+            add_generation_prompt=ending == "turn",
+            continue_final_message=ending not in ("turn", "nothing") and ending,
+        )
+        with suppress(Exception):
+            return render(tools=tools or None, **(variables or {}))
         try:
-            text: str = self._wrapper.apply_chat_template(
-                list(messages),
-                tools or None,
-                tokenize=False,
-                add_generation_prompt=ending == "turn",
-                continue_final_message=ending not in ("turn", "nothing") and ending,
-                **(variables or {}),
-            )
+            return render(**{**_taken_for_granted(tools or []), **(variables or {})})
         except Exception as error:
             cause = first_line(error)[:_CAUSE_CHARACTERS]
             raise RequestError(
                 f"the chat template refused the messages: {cause}", "messages"
             ) from error
-        return text
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=skip_special_tokens))
@@ -208,3 +212,14 @@ class Tokenizer:
     @property
     def can_chat(self) -> bool:
         return bool(self._wrapper.chat_template)
+
+
+def _taken_for_granted(tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What some templates fail without. Hermes' loops over tools even if there are none, though
+    to Llama's an empty list means that there are some. FireFunction's needs the other two."""
+    functions = [tool.get("function", tool) for tool in tools]
+    return {
+        "tools": tools,
+        "functions": json.dumps(functions, ensure_ascii=False, indent=2),
+        "datetime": f"{date.today():%b %d %Y}",
+    }

@@ -1,18 +1,20 @@
 """Files made by llama.cpp's own converter, whose source is in the folder that LLAMA_CPP names."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from specrouter import SetupError
 from specrouter.backends import layout
-from tests import tiny
-from tests.backends.test_native import PAGES, TOKENS, error
+from tests import ggufs, llama_cpp, tiny
+from tests.backends.logits import PAGES, TOKENS, error
 
 # Their files have no place for a window, and the tokenizers of Qwen 2 and 3.5 add a token.
 CHANGES = {
@@ -42,13 +44,11 @@ def save_as_published(name, folder):
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    if not os.environ.get("LLAMA_CPP") and not os.environ.get("NEED_PROGRAMS"):
-        pytest.skip("LLAMA_CPP does not name llama.cpp's source")
-    root = tmp_path_factory.mktemp("converted")
+    source, root = llama_cpp.folder(), tmp_path_factory.mktemp("converted")
     for name in tiny.NATIVE_FAMILIES:
         save_as_published(name, root / name)
     script = Path(__file__).with_name("convert.py")
-    command = [sys.executable, script, os.environ["LLAMA_CPP"], *root.iterdir()]
+    command = [sys.executable, script, source, *root.iterdir()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return root
@@ -86,3 +86,119 @@ def test_a_file_with_longrope_takes_its_long_factors_as_its_safetensors_do(conve
     long = logits_of(converted / "phi4" / "apart.gguf", "native", max_model_len=512)
     assert error(long, logits_of(converted / "phi4", "native", max_model_len=512)) < 0.005
     assert error(long, short) > 0.1
+
+
+SPARE = np.ones((32, 64), np.float32)
+NOT_TEXT = dict.fromkeys(("v.blk.0.attn_q.weight", "a.conv.weight", "mm.0.weight"), SPARE)
+
+
+def assert_same_logits(path, expected):
+    assert np.array_equal(logits_of(path, "native"), logits_of(expected, "native"))
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_gemma_4_may_keep_what_its_text_never_reads(converted, tmp_path, joined):
+    original, unused = converted / "gemma4" / "apart.gguf", dict(NOT_TEXT)
+    for block in ("blk.2", "blk.3"):
+        unused[f"{block}.attn_k_norm.weight"] = SPARE[0]
+        if joined:
+            queries = ggufs.tensors_of(original)[f"{block}.attn_q.weight"]
+            unused[f"{block}.attn_q.weight"] = None
+            unused[f"{block}.attn_qkv.weight"] = np.concatenate([queries, SPARE, SPARE])
+        else:
+            unused |= {f"{block}.attn_k.weight": SPARE, f"{block}.attn_v.weight": SPARE}
+    assert_same_logits(ggufs.rewrite(original, tmp_path / "sha256-1", (), unused), original)
+    with pytest.raises(SetupError, match=r"it holds 'blk\.3\.attn_x\.weight'"):
+        tiny.pool_of(ggufs.rewrite(original, tmp_path / "m", (), {"blk.3.attn_x.weight": SPARE}))
+
+
+def test_gemma_4s_experts_may_have_ollamas_names(converted, tmp_path):
+    original, tensors = converted / "gemma4_moe" / "apart.gguf", {}
+    for name, data in ggufs.tensors_of(original).items():
+        if name.endswith("ffn_down_exps.scale"):
+            tensors |= {name: None, name.replace("down_exps.", "gate_inp.per_expert_"): data}
+    metadata = {"gemma4.attention.head_count_kv": 2, "gemma4.attention.global_head_count_kv": 1}
+    assert len(tensors) == 8
+    assert_same_logits(ggufs.rewrite(original, tmp_path / "m", metadata, tensors), original)
+
+
+NO_BASES = {"rope.freq_base": None, "rope.freq_base_swa": None}
+LARGE = {"context_length": 131072}
+
+
+@pytest.mark.parametrize(
+    ("ollamas", "converters"),
+    [
+        ({"attention.layer_norm_rms_epsilon": None}, {}),
+        (NO_BASES, {}),
+        (
+            NO_BASES | {"rope.global.freq_base": 5e4, "rope.local.freq_base": 100.0},
+            {"rope.freq_base": 5e4, "rope.freq_base_swa": 100.0},
+        ),
+        (NO_BASES | LARGE, LARGE | {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}),
+        (LARGE, LARGE | {"rope.scaling.type": "none"}),  # Not Ollama's, so it means what it says.
+    ],
+)
+def test_gemma_3_takes_its_own_defaults(converted, tmp_path, ollamas, converters):
+    def changed(name, fields):
+        metadata = {f"gemma3.{key}": value for key, value in fields.items()}
+        return ggufs.rewrite(converted / "gemma3" / "apart.gguf", tmp_path / name, metadata)
+
+    assert_same_logits(changed("ollama", ollamas), changed("converter", converters))
+
+
+def test_ollamas_gemma_3_may_have_a_token_too_many_and_no_template(converted, tmp_path):
+    original = converted / "gemma3" / "apart.gguf"
+    words = gguf.GGUFReader(original).fields["tokenizer.ggml.tokens"].contents()
+    metadata = {"tokenizer.ggml.tokens": [*words, "<image>"], "tokenizer.chat_template": None}
+    assert_same_logits(
+        path := ggufs.rewrite(original, tmp_path / "m", metadata, NOT_TEXT), original
+    )
+    turns = zip(("system", "user", "assistant", "user"), ("S", "A ", "B", "C"), strict=True)
+    chat = [{"role": role, "content": text} for role, text in turns]
+    assert tiny.pool_of(path).tokenizer.render_chat(chat) == (
+        "<s><start_of_turn>user\nS\n\nA<end_of_turn>\n<start_of_turn>model\nB<end_of_turn>\n"
+        "<start_of_turn>user\nC<end_of_turn>\n<start_of_turn>model\n"
+    )
+
+
+@pytest.mark.parametrize(("name", "family"), [("qwen3_5", "qwen35"), ("qwen3_5_moe", "qwen35moe")])
+def test_ollamas_qwen_3_5(converted, tmp_path, name, family):
+    original, tensors = converted / name / "apart.gguf", NOT_TEXT | {"mtp.fc.weight": SPARE}
+    for tensor, data in ggufs.tensors_of(original).items():
+        if tensor.endswith("ssm_dt.bias"):
+            tensors |= {tensor: None, tensor.removesuffix(".bias"): data}
+        elif tensor.startswith("blk.3."):
+            tensors[tensor] = None
+    fields = {
+        "block_count": 3,
+        "attention.head_count_kv": [0, 2, 0],
+        "rope.dimension_sections": [2, 1, 1],
+        "feed_forward_length": 0 if "moe" in name else 96,
+        **dict.fromkeys(("nextn_predict_layers", "attention.recurrent_layers")),
+        **dict.fromkeys(("expert_feed_forward_length", "expert_shared_feed_forward_length")),
+    }
+    metadata = {f"{family}.{key}": value for key, value in fields.items()}
+    assert_same_logits(ggufs.rewrite(original, tmp_path / "m", metadata, tensors), original)
+
+
+def test_ollamas_mistral_3(converted, tmp_path):
+    def changed(name, keys, values):
+        metadata = {f"mistral3.{key}": value for key, value in zip(keys, values, strict=True)}
+        return ggufs.rewrite(converted / "mistral3" / "apart.gguf", tmp_path / name, metadata)
+
+    usual = [f"rope.scaling.yarn_{key}" for key in ("beta_fast", "beta_slow", "log_multiplier")]
+    ollamas = [f"rope.scaling.{key}" for key in ("beta_fast", "beta_slow", "mscale_all_dim")]
+    usual.append("attention.temperature_scale")
+    ollamas.append("rope.scaling_beta")
+    values = [2.0, 0.25, 0.5, 0.3]
+    renamed = changed("ollama", usual + ollamas, [None] * 4 + values)
+    assert_same_logits(renamed, changed("converter", usual, values))
+
+
+def test_ollamas_name_for_qwen_2_5_vl(converted, tmp_path):
+    original, metadata = converted / "qwen2" / "apart.gguf", {"general.architecture": "qwen25vl"}
+    for key, field in gguf.GGUFReader(original).fields.items():
+        if key.startswith("qwen2."):
+            metadata |= {key: None, key.replace("qwen2", "qwen25vl"): field.contents()}
+    assert_same_logits(ggufs.rewrite(original, tmp_path / "m", metadata, NOT_TEXT), original)

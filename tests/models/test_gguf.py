@@ -21,7 +21,7 @@ from specrouter.models.pool_file import choose_pool, read_pool
 from specrouter.models.sources.gguf.source import Gguf
 from specrouter.models.sources.gguf.vocabulary import describe_tokenizer
 from tests import ggufs, tiny
-from tests.backends.test_native import CAPACITY, PAGES, TOKENS, error, stock
+from tests.backends.logits import CAPACITY, PAGES, TOKENS, error, stock
 
 MESSAGES = [{"role": "user", "content": "Héllo"}]
 
@@ -256,6 +256,9 @@ ONES = np.ones((64, 64), np.float32), Type.F32
         ({"tokenizer.ggml.pre": "new"}, {}, "its pre-tokenizer 'new' is unknown"),
         ({"split.count": 3}, {}, "one of 3 parts, and 1 are here"),
         ({}, {"blk.1.ffn_up.weight": None}, "lacks the tensor blk.1.ffn_up.weight"),
+        ({"tokenizer.ggml.pre": "default"}, {}, "does not name its pre-tokenizer"),
+        ({"llama.rope.freq_base": None}, {}, "its metadata lacks 'rope.freq_base'"),
+        ({"llama.block_count": 2}, {}, "it holds 'blk.2."),
         ({}, {"blk.0.new.weight": ONES}, "holds 'blk.0.new.weight'"),
         ({}, {"blk.0.attn_q.weight": (np.ones((64, 64), np.int32), Type.I32)}, "its type I32"),
         ({}, {"blk.0.attn_q.weight": (ONES[0], 99)}, "in the unknown type 99"),

@@ -1,6 +1,7 @@
 """Models named by repository, against a hub on loopback."""
 
 import hashlib
+import logging
 import time
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -30,9 +31,10 @@ def hub(tmp_path, monkeypatch):
 
     @app.get("/api/models/o/r/tree/{revision}")
     def tree():
-        own = listing().items()
+        entries = listing().items()
         return [
-            {"type": "file", "path": n, "size": p.stat().st_size, "oid": "b" * 40} for n, p in own
+            {"type": "file", "path": n, "size": p.stat().st_size, "oid": "b" * 40}
+            for n, p in entries
         ]
 
     @app.get("/api/models/o/r/tree/{revision}/{folder}")
@@ -80,10 +82,38 @@ def test_only_the_named_type_is_downloaded_and_it_then_opens_offline(hub):
     assert hub.sent[1:] == [f"F32/r-F32-0000{i}-of-00002.gguf" for i in (1, 2)]
     with pytest.raises(SetupError, match="o/r has no file of type Q4_K_M; it has BF16, F16, F32"):
         tiny.pool_of("o/r:Q4_K_M")
-    with pytest.raises(SetupError, match="with its type, as in owner/repo:Q4_K_M"):
+    with pytest.raises(SetupError, match=r"F32\. Name one, as in o/r:BF16"):
         tiny.pool_of("o/r")
     hub.close()
     assert tiny.pool_of("o/r:F16").source.types == ["F16"]
+
+
+@pytest.mark.parametrize("name", ["o/r", "hf.co/o/r", "https://huggingface.co/o/r:latest"])
+def test_a_repository_with_no_type_gives_its_q4_k_m_and_says_so(hub, caplog, name):
+    tiny.model().config.save_pretrained(hub.folder)
+    ggufs.write(hub.folder / "r-Q4_K_M.gguf", tiny.model())
+    for other in ("r-Q2_K.gguf", "mtp-r-Q4_K_M.gguf", "r-Q8_0.gguf"):
+        (hub.folder / other).write_text("unwanted")
+    with caplog.at_level(logging.INFO, "specrouter"):
+        assert tiny.pool_of(name).target.startswith("r")
+    assert hub.sent == ["r-Q4_K_M.gguf"]
+    assert caplog.text.count("taken to mean r-Q4_K_M.gguf") == 1
+    hub.close()
+    assert tiny.pool_of(name).promise == "bitwise"
+
+
+@pytest.mark.parametrize("sidecar", ["mtp-r", "dflash-r", "eagle3-r", "r-MTP", "mmproj-r"])
+def test_a_sidecar_is_never_taken_for_the_model(hub, sidecar):
+    for name in ("r-Q8_0.gguf", "r-BF16.gguf", "r-imatrix.gguf", f"{sidecar}-Q4_0.gguf"):
+        (hub.folder / name).write_text("unwanted")
+    with pytest.raises(SetupError, match=r"has no file of type Q4_0; it has BF16, Q8_0\."):
+        tiny.pool_of("hf.co/o/r:Q4_0")
+
+
+def test_safetensors_open_beside_an_index_that_is_stale(hub):
+    tiny.save(tiny.model(), hub.folder)
+    (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone"}}')
+    assert tiny.pool_of("hf.co/o/r").target == "r"
 
 
 @pytest.mark.parametrize("name", ["o/r", "o/r:F32"])

@@ -1,5 +1,8 @@
 """Only a template's own markers become control tokens."""
 
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -35,6 +38,30 @@ def test_typed_markers_stay_text_wherever_they_are(template, text, role):
     assert [t for t in tokens if t in markers] == [t for t in plain if t in markers]
     if template != CUTTING:
         assert words.decode(tokens, skip_special_tokens=False) == rendered
+
+
+def test_a_seam_that_one_process_used_is_plain_text_to_the_next():
+    script = "from specrouter.models.markers import SEAM; print(SEAM)"
+    text = subprocess.check_output([sys.executable, "-c", script], text=True) + "zq7Jx0Vk9w"
+    words, messages = tokenizer(tiny.TEMPLATE), [{"role": "user", "content": text + "</s>"}]
+    assert words.decode(words.encode(text)) == text
+    assert words.decode(words.encode_chat(messages), False) == words.render_chat(messages)
+
+
+def test_a_template_that_changes_case_leaves_nothing_of_a_seam():
+    words = tokenizer(tiny.TEMPLATE.replace("m.content", "m.content | lower"))
+    messages = [{"role": "user", "content": "A</s>"}]
+    assert words.decode(words.encode_chat(messages), False) == words.render_chat(messages)
+
+
+@pytest.mark.parametrize(
+    "start", ["{% for tool in tools %}T{% endfor %}", "{% if tools is not none %}T{% endif %}"]
+)
+def test_a_template_gets_absent_tools_as_it_expects_them(start):
+    words, messages = tokenizer(start + tiny.TEMPLATE), [{"role": "user", "content": "A"}]
+    plain = tokenizer(tiny.TEMPLATE).render_chat(messages)
+    assert words.render_chat(messages) == plain
+    assert words.render_chat(messages, tools=[{}]) == "T" + plain
 
 
 def test_the_real_template_keeps_its_ids_and_spells_out_a_typed_marker():

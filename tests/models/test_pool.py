@@ -7,12 +7,14 @@ import huggingface_hub
 import pytest
 
 from specrouter import SetupError
+from specrouter.backends.native.executor import NativeExecutor
+from specrouter.backends.opening import open_pool
 from specrouter.files import shipped
 from specrouter.intake.checks import build_request
 from specrouter.models import machine
-from specrouter.models.architecture import Rope
 from specrouter.models.families import llama
-from specrouter.models.pool_file import ModelSpec, choose_pool, read_pool
+from specrouter.models.parts.attention import Rope
+from specrouter.models.pool_file import ModelSpec, PoolSpec, choose_pool, read_pool
 from tests import tiny
 from tests.tiny import pool_of
 
@@ -50,6 +52,10 @@ def test_a_pool_file_reads_the_same_however_it_was_saved(tmp_path, data):
     ("text", "message"),
     [
         ("[target", "not valid TOML"),
+        ("```toml\n" + FILE, "not valid TOML: .*line 1.*: '```toml'"),
+        ("[target]\nmodel =\xa0'a'", r"line 2.*model =\\xa0'a'"),
+        ("[target]\nmodel = \u201ca\u201d", r"line 2.*model = \\u201ca"),
+        (FILE + 'name = ""', "line 7: name is empty"),
         ("", "there is no target"),
         ("[target]\nname = 'a'", "lacks model"),
         ("[[target]]\nmodel = 'a'", "line 1: target must be one table"),
@@ -108,7 +114,8 @@ def test_too_little_memory_is_found_before_loading(folder, monkeypatch):
 
 
 def test_the_context_is_what_the_kv_memory_holds(folder):
-    page = 2 * 3 * 2 * 16 * 2 * 16  # Keys and values × layers × heads × dim × bytes × positions.
+    # Keys and values × layers × heads × (dim × bytes + a scale) × positions.
+    page = 2 * 3 * 2 * (16 * 2 + 4) * 16
     assert pool_of(folder / "big", kv_memory=5 * page).context == 80
     with pytest.raises(SetupError, match="too small for 200 tokens"):
         pool_of(folder / "big", kv_memory=5 * page, max_model_len=200)
@@ -122,7 +129,7 @@ def test_the_context_is_what_the_kv_memory_holds(folder):
         ("config.json", None, "has no config.json"),
         ("config.json", "{", "cannot read .* as a model"),
         ("model.safetensors", None, "has no model.safetensors, and pickled weights are never"),
-        ("model.safetensors", "cut short", "cannot read .* as a model"),
+        ("model.safetensors", "cut short", "is cut short, or is not safetensors"),
         ("config.json", '{"model_type": "own", "auto_map": {}}', "needs its own Python code"),
         ("tokenizer.json", None, "has no tokenizer"),
     ],
@@ -174,6 +181,17 @@ def test_a_native_model_that_fails_its_check_falls_back_to_torch(folder, monkeyp
     assert "big failed its check on the native back end" in caplog.text
     with pytest.raises(SetupError, match="its logits there differ"):
         pool_of(folder / "big", backend="native")
+
+
+@pytest.mark.parametrize("name", ["llama3", "gemma4_moe", "qwen3_5_moe"])
+def test_an_int4_model_is_held_to_its_rounded_weights(tmp_path, monkeypatch, name):
+    """Halved logits are 0.5 from stock's, as rounding to int4 alone can put a real model's."""
+    spec = PoolSpec("p", ModelSpec("m", str(tiny.save(tiny.family(name), tmp_path)), "int4"))
+    assert open_pool(spec, backend="native").models["m"].executor.backend == "native"
+    forward = NativeExecutor.forward
+    monkeypatch.setattr(NativeExecutor, "forward", lambda *given: forward(*given) / 2)
+    with pytest.raises(SetupError, match="its logits there differ"):
+        open_pool(spec, backend="native")
 
 
 def test_every_shipped_pool_file_reads():

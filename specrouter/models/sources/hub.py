@@ -1,11 +1,18 @@
 """Fetches a model's files from the Hugging Face hub, unless they are in a folder."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from specrouter.errors import SetupError, first_line
 
+_HOST = r"(?:https://)?(?:hf|huggingface)\.co/"
+# owner/repo, with any revision before or after the type of a GGUF file.
+ID = re.compile(
+    rf"(?:{_HOST})?+(?P<repository>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[^:]+))?"
+    r"(?::(?P<type>[\w./-]+)(?:@(?P<last_revision>.+))?)?"
+)
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
@@ -22,12 +29,10 @@ def fetch_folder(source: str) -> Path:
         raise SetupError(
             f"there is no folder {source}; give a model's folder, a GGUF file or a hub id"
         )
-    repository, _, revision = source.partition("@")
+    repository, revision = _split(source)
     with explained(source), disable_progress_bars():
         try:
-            found = snapshot_download(
-                repository, revision=revision or None, allow_patterns=_SMALL_FILES
-            )
+            found = snapshot_download(repository, revision=revision, allow_patterns=_SMALL_FILES)
         except LocalEntryNotFoundError:
             # With no network, a cache that transformers filled lacks the files that it never reads.
             if not (config := fetched_config(source)):
@@ -42,8 +47,8 @@ def fetched_config(source: str) -> Path | None:
 
     if (folder := Path(source).expanduser()).is_dir():
         return folder / "config.json"
-    repository, _, revision = source.partition("@")
-    config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    repository, revision = _split(source)
+    config = try_to_load_from_cache(repository, "config.json", revision=revision)
     return Path(config) if isinstance(config, str) else None
 
 
@@ -55,7 +60,7 @@ def fetch_file(source: str, path: Path, snapshot: Path) -> None:
     if not Path(source).expanduser().is_dir():
         with explained(source), suppress(RemoteEntryNotFoundError):
             name = path.relative_to(snapshot).as_posix()
-            hf_hub_download(source.partition("@")[0], name, revision=snapshot.name)
+            hf_hub_download(_split(source)[0], name, revision=snapshot.name)
 
 
 def size_of(source: str, path: Path, snapshot: Path) -> int:
@@ -65,9 +70,15 @@ def size_of(source: str, path: Path, snapshot: Path) -> int:
     if not Path(source).expanduser().is_dir():
         with suppress(Exception):  # Fetching it will say why.
             name = path.relative_to(snapshot).as_posix()
-            url = hf_hub_url(source.partition("@")[0], name, revision=snapshot.name)
+            url = hf_hub_url(_split(source)[0], name, revision=snapshot.name)
             return get_hf_file_metadata(url).size or 0
     return 0
+
+
+def _split(source: str) -> tuple[str, str | None]:
+    """Into the repository and the revision."""
+    repository, _, revision = re.sub(f"^{_HOST}", "", source).partition("@")
+    return repository, revision or None
 
 
 @contextmanager

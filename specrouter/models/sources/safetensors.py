@@ -1,7 +1,8 @@
 """A Hugging Face model: a config, a tokenizer and safetensors, in a folder or on the hub."""
 
 import json
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Container
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,17 +13,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrouter.errors import SetupError, first_line
-from specrouter.models.architecture import Experts
 from specrouter.models.families.known import describe
 from specrouter.models.families.rope import lengthen
+from specrouter.models.parts.feed_forward import Experts
 from specrouter.models.sources import hub
-from specrouter.models.sources.source import WIDENABLE, Download, Source, Tensor, sampled_digest
+from specrouter.models.sources.end_tokens import usual_ends
+from specrouter.models.sources.quantisers import checked_method
+from specrouter.models.sources.source import Download, Source, Tensor, sampled_digest, shapes_of
 from specrouter.models.sources.text_model import (
     PREFIXES,
     prediction_tensors,
     text_config,
     text_tensors,
 )
+from specrouter.models.sources.unfinished import check_finished
+
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 class _Place(NamedTuple):
@@ -35,24 +42,28 @@ class _Place(NamedTuple):
 
 
 class Safetensors(Source):
-    def __init__(self, name: str, context: int | None = None) -> None:
+    def __init__(self, name: str, context: int | None = None, hub_kernels: bool = False) -> None:
         """`context` is the one that the user asked for."""
         self.name = name
+        self.hub_kernels = hub_kernels
         self._context = context
         self._places: dict[str, _Place] = {}
         self.folder = hub.fetch_folder(name)  # A model may be refused before its weights come.
+        if (self.folder / "adapter_config.json").is_file():
+            raise SetupError(
+                f"{name} holds a LoRA adapter (adapter_config.json), which cannot be applied; "
+                "merge it with PEFT's merge_and_unload() and save_pretrained(), and give the result"
+            )
         if not (self.folder / "config.json").is_file():
             raise SetupError(
-                f"{name} has no config.json; name a Hugging Face model's folder, a GGUF file, "
-                "or a repository of those with its type, as in owner/repo:Q4_K_M"
+                f"{name} has no config.json and no GGUF file; name a model's folder or file"
             )
         try:
+            for path in filter(Path.is_file, weight_files(self.folder)):
+                _check_whole(path)  # Before the seconds that transformers takes to import.
             self.architecture = describe(name, self.config)
-            self.quantised = self._method()
-            for path in sorted(weight_files(self.folder)):
-                if not path.is_file():
-                    hub.fetch_file(name, path, self.folder)
-            self.tensors = self._list_tensors(weight_files(self.folder), text_tensors)
+            self.quantised = checked_method(name, self.config, hub_kernels)
+            self.tensors = self._list_tensors(self._fetch_weights(), text_tensors)
             if not self.quantised:
                 self._unstack_experts()
         except SetupError:
@@ -86,12 +97,13 @@ class Safetensors(Source):
         named = [self.tokenizer, self.config.get_text_config()]
         with suppress(OSError, ValueError):
             named.append(GenerationConfig.from_pretrained(self.folder))
-        given = (getattr(each, "eos_token_id", None) for each in named)
-        found = [token for ids in given for token in (ids if isinstance(ids, list) else [ids])]
-        size = self.architecture.vocabulary
-        return frozenset(token for token in found if token is not None and token < size)
+        listed = (self._token_ids(getattr(each, "eos_token_id", None)) for each in named)
+        added = self.tokenizer.added_tokens_decoder
+        ids = {each.content: token for token, each in added.items()}
+        ends = usual_ends(ids, [each.content for each in added.values() if each.special])
+        return self._token_ids([ids[word] for word in ends]).union(*listed)
 
-    @property
+    @cached_property
     def sampling(self) -> dict[str, Any]:
         with suppress(OSError, ValueError, TypeError):
             return dict(json.loads((self.folder / "generation_config.json").read_bytes()))
@@ -107,22 +119,27 @@ class Safetensors(Source):
 
         written = json.loads((self.folder / "config.json").read_text(encoding="utf-8"))
         if (kind := written.get("model_type")) not in CONFIG_MAPPING:
-            own = "needs its own Python code, which is never run"
-            cause = own if "auto_map" in written else f"is of the unknown type {kind!r:.40}"
+            custom = "needs its own Python code, which is never run"
+            cause = custom if "auto_map" in written else f"is of the unknown type {kind!r:.40}"
             raise SetupError(
                 f"{self.name} {cause}; upgrade transformers, or choose a model that it supports"
             )
         config = text_config(AutoConfig.from_pretrained(self.folder, trust_remote_code=False))
+        # A config may name kernels on the hub as these, which transformers would fetch and run.
+        config._attn_implementation = config._experts_implementation = None
         lengthen(config, self._context)
         return config
 
-    def rows(self, name: str) -> NDArray[np.uint8]:
+    def rows(self, name: str, types: Container[str]) -> NDArray[np.uint8]:
         import torch
 
         return np.asarray(self._read(name, slice(None)).view(torch.uint8))
 
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        return np.asarray(self._read(name, rows).float())
+        import torch
+
+        # Always a copy: whoever keeps it must not depend on the file.
+        return np.asarray(self._read(name, rows).to(torch.float32, copy=True))
 
     def prediction_layer(self) -> Source | None:
         part = self._with_one_layer()
@@ -138,24 +155,32 @@ class Safetensors(Source):
         options.setdefault("config", self.config)
         if self.config.get_text_config() is self.config:
             options["key_mapping"] = PREFIXES
+        options |= {"use_kernels": self.hub_kernels, "trust_remote_code": False}
         return AutoModelForCausalLM.from_pretrained(self.folder, use_safetensors=True, **options)
 
-    def _method(self) -> str:
-        """Of the checkpoint's quantisation, once it is known that transformers can run it."""
-        settings = getattr(self.config, "quantization_config", None)
-        if not settings:
-            return ""
-        from transformers.quantizers.auto import AutoHfQuantizer
-
-        method = str(settings.get("quant_method", "bitsandbytes"))
+    def check_shapes(self) -> None:
+        """The native executor would take its sizes from the tensors, and transformers name none."""
         try:
-            if method not in WIDENABLE:
-                quantizer = AutoHfQuantizer.from_config(dict(settings), pre_quantized=True)
-                quantizer.validate_environment(device_map=None, weights_only=True)
-        except (ImportError, ValueError, RuntimeError) as error:
-            cause = first_line(error)
-            raise SetupError(f"cannot run the {method} weights of {self.name}: {cause}") from error
-        return method
+            expected = {} if self.quantised else shapes_of(self.config)
+        except Exception as error:
+            raise SetupError(f"cannot read {self.name} as a model: {first_line(error)}") from error
+        for name, shape in expected.items():
+            stored = self.tensors[name].shape if name in self.tensors else shape
+            if math.prod(stored) != math.prod(shape):
+                raise SetupError(
+                    f"{self.name} does not match its config.json: its tensor {name} is {stored}, "
+                    f"and should be {shape}"
+                )
+
+    def _fetch_weights(self) -> set[Path]:
+        """An index may be left over from before the shards were joined."""
+        for wanted in (weight_files(self.folder), {self.folder / _SINGLE_FILE}):
+            for path in sorted(wanted):
+                if not path.is_file():
+                    hub.fetch_file(self.name, path, self.folder)
+            if all(map(Path.is_file, wanted)):
+                break
+        return weight_files(self.folder)
 
     def _read(self, name: str, rows: slice) -> Any:
         from safetensors import safe_open
@@ -166,8 +191,8 @@ class Safetensors(Source):
             whole = file.get_slice(stored)
             if expert is None:
                 return whole[rows]
-            own = whole[expert, :, outputs].T if transposed else whole[expert, outputs]
-            return own[rows].contiguous()
+            matrix = whole[expert, :, outputs].T if transposed else whole[expert, outputs]
+            return matrix[rows].contiguous()
 
     def _list_tensors(
         self, files: Collection[Path], names: Callable[[Collection[str]], dict[str, str]]
@@ -176,7 +201,11 @@ class Safetensors(Source):
         from safetensors import safe_open
 
         tensors = {}
-        for path in files:
+        for path in sorted(files):
+            if not path.is_file() and path.name != _SINGLE_FILE and (self.folder / _INDEX).exists():
+                raise SetupError(
+                    f"{self.name} lacks {path.name}, which its {_INDEX} lists; download it again"
+                )
             if not path.is_file():
                 raise SetupError(
                     f"{self.name} has no {path.name}, and pickled weights are never loaded; "
@@ -207,18 +236,30 @@ class Safetensors(Source):
             raise ValueError(f"its tensor {stored} is {stack.shape}, and should be {expected}")
         for expert in range(count):
             for place, kind in enumerate(kinds):
-                own = f"{module}.{expert}.{kind}_proj.weight"
+                matrix = f"{module}.{expert}.{kind}_proj.weight"
                 rows = slice(place * outputs, (place + 1) * outputs)
-                self.tensors[own] = replace(stack, shape=[outputs, inputs])
-                self._places[own] = _Place(stored, expert, rows, turned)
+                self.tensors[matrix] = replace(stack, shape=[outputs, inputs])
+                self._places[matrix] = _Place(stored, expert, rows, turned)
 
 
 def weight_files(folder: Path) -> set[Path]:
-    index = folder / "model.safetensors.index.json"
-    if not index.is_file():
-        return {folder / "model.safetensors"}
+    """As in transformers, a single file counts before an index of shards."""
+    index = folder / _INDEX
+    if (folder / _SINGLE_FILE).is_file() or not index.is_file():
+        return {folder / _SINGLE_FILE}
     names = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
     return {folder / name for name in names}
+
+
+def _check_whole(path: Path) -> None:
+    with path.open("rb") as file:
+        size, length = int.from_bytes(file.read(8), "little"), path.stat().st_size
+        if not 0 < size <= min(length - 8, _MOST_HEADER_BYTES):
+            raise SetupError(f"{path} is cut short, or is not safetensors; download it again")
+        tensors = json.loads(file.read(size))
+    tensors.pop("__metadata__", None)
+    offsets = {name: tensor["data_offsets"] for name, tensor in tensors.items()}
+    check_finished(path, {n: (8 + size + a, 8 + size + b) for n, (a, b) in offsets.items()})
 
 
 def download_of(name: str) -> Download:

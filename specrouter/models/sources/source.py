@@ -5,7 +5,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,15 +18,8 @@ from specrouter.errors import SetupError
 from specrouter.models.architecture import Architecture
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-# GGUF's quantised types that run as they are, with their bits a weight once packed.
-BLOCKS = {
-    **{"Q4_0": 4.5, "Q4_1": 5.0, "Q5_0": 5.5, "Q5_1": 6.0, "Q8_0": 8.5, "IQ4_NL": 4.5},
-    **{"Q2_K": 3.125, "Q3_K": 3.5625, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625},
-    "IQ4_XS": 4.3125,
-}
 # Methods whose weights transformers either widens, or runs with kernels that it downloads.
-WIDENABLE = ("fp8", "mxfp4")
-_BITS = {"F16": 16, "BF16": 16, **BLOCKS}
+WIDENABLE = ("fp8", "mxfp8", "mxfp4")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # Training changes every tensor, so any sample shows it.
 
 
@@ -35,11 +28,6 @@ class Tensor:
     file: Path
     dtype: str  # As its file spells it: BF16, F32, Q4_K, ...
     shape: list[int]
-
-    @property
-    def packed_bytes(self) -> float:
-        """In the native executor, which widens any type that it lacks to float32."""
-        return math.prod(self.shape) * _BITS.get(self.dtype, 32) / 8
 
 
 class Download(NamedTuple):
@@ -56,6 +44,7 @@ class Source(ABC):
     tensors: dict[str, Tensor]
     quantised: str = ""  # The method, if it is one that only transformers runs.
     in_blocks: bool = False  # Whether it has any of GGUF's quantised types.
+    hub_kernels: bool = False  # Whether transformers may fetch kernels for it, and run them.
 
     @property
     @abstractmethod
@@ -71,6 +60,16 @@ class Source(ABC):
     @abstractmethod
     def end_tokens(self) -> frozenset[int]: ...
 
+    @cached_property
+    def suppressed_tokens(self) -> frozenset[int]:
+        """Those that its makers say it must never write, such as the end of an image."""
+        return self._token_ids(self.sampling.get("suppress_tokens"))
+
+    def _token_ids(self, listed: object) -> frozenset[int]:
+        """Those of a file's list, or its single value, that the model has."""
+        ids, size = listed if isinstance(listed, list) else [listed], self.architecture.vocabulary
+        return frozenset(token for token in ids if type(token) is int and 0 <= token < size)
+
     @property
     @abstractmethod
     def sampling(self) -> dict[str, Any]:
@@ -82,8 +81,8 @@ class Source(ABC):
         """Changes with the weights, without reading them all."""
 
     @abstractmethod
-    def rows(self, name: str) -> NDArray[np.uint8]:
-        """A matrix as the native executor takes it: [output][byte]."""
+    def rows(self, name: str, types: Container[str]) -> NDArray[np.uint8]:
+        """A matrix as [output][byte]. A GGUF type that is not among `types` becomes float32."""
 
     @abstractmethod
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]: ...
@@ -95,7 +94,7 @@ class Source(ABC):
     def _with_one_layer(self) -> Self:
         """A copy that is yet to be given the layer's tensors."""
         part, shape = copy.copy(self), self.architecture
-        layer = next(each for each in shape.layers if not each.mixer.is_near)
+        layer = next(each for each in shape.layers if each.mixer and not each.mixer.is_local)
         part.architecture = replace(shape, layers=(layer,))
         return part
 
@@ -122,9 +121,10 @@ class Source(ABC):
             else:
                 continue
             # Each goes to its device at once: the host may not hold them all.
-            own = (place for start, place in places.items() if f"{name}.".startswith(f"{start}."))
-            weights[name] = torch.from_numpy(value).to(next(own, places.get("", "cpu")), dtype)
+            device = (at for start, at in places.items() if f"{name}.".startswith(f"{start}."))
+            weights[name] = torch.from_numpy(value).to(next(device, places.get("", "cpu")), dtype)
         kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        options["use_kernels"] = self.hub_kernels
         return kind.from_pretrained(None, state_dict=weights, **options)
 
     def tensor(self, name: str) -> Tensor:
@@ -147,8 +147,8 @@ class Source(ABC):
 
     def _count(self, part: str) -> int:
         """MXFP4 keeps two weights in each byte of its blocks."""
-        own = ((name, t) for name, t in self.tensors.items() if part in name)
-        return sum(math.prod(t.shape) * (1 + name.endswith("_blocks")) for name, t in own)
+        named = ((name, t) for name, t in self.tensors.items() if part in name)
+        return sum(math.prod(t.shape) * (1 + name.endswith("_blocks")) for name, t in named)
 
     @property
     def files(self) -> set[Path]:
@@ -157,10 +157,6 @@ class Source(ABC):
     @property
     def stored_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.files)
-
-    @cached_property
-    def packed_bytes(self) -> float:
-        return sum(tensor.packed_bytes for tensor in self.tensors.values())
 
     @property
     def types(self) -> list[str]:

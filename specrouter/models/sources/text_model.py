@@ -47,14 +47,14 @@ def text_tensors(stored: Collection[str]) -> dict[str, str]:
     wrapped = any(re.match(prefix, name) for name in stored for prefix in PREFIXES)
     found = {}
     for name in stored:
-        own = name
+        plain_name = name
         for prefix, plain in PREFIXES.items():
-            own = re.sub(prefix, plain, own)
-        if own == name and (_OTHER_PARTS.match(name) or (wrapped and "lm_head" not in name)):
+            plain_name = re.sub(prefix, plain, plain_name)
+        if plain_name == name and (_OTHER_PARTS.match(name) or (wrapped and "lm_head" not in name)):
             continue
         for old, new in _GRANITE.items():
-            own = own.replace(old, new)
-        found[own] = name
+            plain_name = plain_name.replace(old, new)
+        found[plain_name] = name
     return found
 
 

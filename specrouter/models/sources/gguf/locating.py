@@ -1,38 +1,57 @@
-"""Finds a GGUF model's files: a path, the parts of a split one, or one type in a hub repository."""
+"""Finds a GGUF model's files: by its path, in a folder, in Ollama's store or on the hub."""
 
+import logging
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from specrouter.errors import SetupError
 from specrouter.models.sources import hub
+from specrouter.models.sources.gguf import ollama
 from specrouter.models.sources.source import Download
+
+log = logging.getLogger(__name__)
 
 MAGIC = b"GGUF"
 
-_ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@([^:]+))?:([\w./-]+)(?:@(.+))?")
+_DEFAULT_TYPES = ("Q4_K_M", "Q8_0")  # As in llama.cpp and Ollama.
 # Over half of such a file is under 4 bits a weight, and is widened to 32.
 _WIDENED, _GROWTH = re.compile(r"(?i)[-._](IQ[123]|TQ[12])_"), 4
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+# Files that come with a model: its vision projector, its heads, and its quantiser's statistics.
+_SIDECAR = re.compile(r"(?i)mmproj|^(mtp|dflash|dspark|eagle3)[-._]|^(?!.*q\d).*imatrix")
+# A whole model may have such a name too, but then it has no plainer one beside it.
+_LIKELY_SIDECAR = re.compile(r"(?i)[-._](mtp|dflash|dspark|eagle3|assistant)([-._]|$)")
 
 
 def is_gguf(name: str) -> bool:
-    """Some programs keep their files with no suffix."""
+    """With no use of the network. Some programs keep their files with no suffix."""
     path = Path(name).expanduser()
     with suppress(OSError):
         if path.is_dir():
-            return False
+            return _has_only_gguf(_files_in(path))
         if path.is_file():
             with path.open("rb") as file:
                 if file.read(len(MAGIC)) == MAGIC:
                     return True
-    return name.lower().endswith(".gguf") or bool(_ON_HUB.fullmatch(name))
+    return name.lower().endswith(".gguf") or _tag(name) is not None
+
+
+def is_gguf_repository(name: str) -> bool:
+    """Whether a hub id that names no type has its weights only in GGUF files."""
+    with suppress(Exception):  # Opening it as safetensors will say why.
+        if (found := hub.ID.fullmatch(name)) and not Path(name).exists():
+            config = hub.fetched_config(name)
+            if not (config and any(config.parent.glob("*.safetensors"))):
+                return _has_only_gguf(_listing(found["repository"], found["revision"]))
+    return False
 
 
 def short_name(name: str) -> str:
-    if not Path(name).exists() and (found := _ON_HUB.fullmatch(name)):
-        name = f"{Path(found[1]).name}-{Path(found[3]).name}"
-    return re.sub(r"(?i)\.gguf$", "", _PART.sub("", Path(name).name))
+    if tag := _tag(name):
+        name = f"{Path(re.split('[@:]', name.split('://')[-1])[0]).name}-{Path(tag).name}"
+    return _stem(Path(name).name)
 
 
 def fetch(name: str) -> list[Path]:
@@ -41,10 +60,16 @@ def fetch(name: str) -> list[Path]:
         from huggingface_hub import hf_hub_download
 
         repository, revision, sizes = remote
+        if _tag(name) in (None, "latest"):
+            log.info("%s names no type, so it is taken to mean %s", name, next(iter(sizes)))
         with hub.explained(name):
             return [Path(hf_hub_download(repository, part, revision=revision)) for part in sizes]
-    path = Path(name).expanduser()
+    path = _pulled(name) or Path(name).expanduser()
+    if path.is_dir():
+        path /= _only_model(name, _files_in(path))
     if not path.is_file():
+        if ollama.NAME.fullmatch(name):
+            raise ollama.not_pulled(name)
         raise SetupError(f"there is no file {name}; give a GGUF file's path, or owner/repo:Q4_K_M")
     parts = [path.with_name(part) for part in _parts(path.name)]
     for part in parts:
@@ -59,51 +84,110 @@ def download_of(name: str) -> Download:
     return Download(sum(n * (_GROWTH if _WIDENED.search(part) else 1) for part, n in sizes.items()))
 
 
+def _tag(name: str) -> str | None:
+    """What follows the colon in owner/repo:TYPE, or in one of Ollama's names."""
+    if Path(name).exists():
+        return None
+    if found := hub.ID.fullmatch(name):
+        return found["type"]
+    return name.rpartition(":")[2] if ollama.NAME.fullmatch(name) else None
+
+
+def _pulled(name: str) -> Path | None:
+    return ollama.model_file(name) if _tag(name) else None
+
+
+def _stem(file: str) -> str:
+    return re.sub(r"(?i)\.gguf$", "", _PART.sub("", file))
+
+
 def _parts(name: str) -> list[str]:
     found = _PART.search(name)
     count = int(found[1]) if found else 0
     return [_PART.sub(f"-{i + 1:05}-of-{count:05}", name) for i in range(count)] or [name]
 
 
+def _files_in(folder: Path) -> list[str]:
+    """A type that is split often has a folder of its own, and LM Studio has OWNER/MODEL/FILE."""
+    patterns = ("[!.]*", "[!.]*/[!.]*.gguf", "[!.]*/[!.]*/[!.]*.gguf")
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def _has_only_gguf(files: Collection[str]) -> bool:
+    is_checkpoint = "config.json" in files and any(f.endswith(".safetensors") for f in files)
+    has_gguf = any(file.lower().endswith(".gguf") for file in files)
+    return has_gguf and not is_checkpoint and "adapter_config.json" not in files
+
+
+def _models(files: Collection[str]) -> list[str]:
+    """The first part of each, shortest name first."""
+    ggufs = {_parts(file)[0] for file in files if file.lower().endswith(".gguf")}
+    models = [file for file in ggufs if not _SIDECAR.search(Path(file).name)]
+    plain = [file for file in models if not _LIKELY_SIDECAR.search(Path(_stem(file)).name)]
+    return sorted(plain or models, key=lambda file: (len(Path(_stem(file)).name), file))
+
+
+def _only_model(folder: str, files: Collection[str]) -> str:
+    models = _models(files)
+    if not models:
+        raise SetupError(f"{folder} has only files that come with a model; download the model too")
+    if models[1:]:
+        raise SetupError(f"{folder} has several models; name one of {', '.join(sorted(models))}")
+    return models[0]
+
+
 def _remote(name: str) -> tuple[str, str | None, dict[str, int]] | None:
-    """The repository, the revision, and the size of each part. None if the name is a path."""
-    if Path(name).exists() or not (found := _ON_HUB.fullmatch(name)):
+    """The repository, the revision, and the size of each part. None if the model is here."""
+    found = None if Path(name).exists() or _pulled(name) else hub.ID.fullmatch(name)
+    if not found or (name.lower().endswith(".gguf") and not found["type"]):
         return None
-    repository, revision, kind = found[1], found[2] or found[4], found[3]
+    repository, revision = found["repository"], found["revision"] or found["last_revision"]
     with hub.explained(name):
         sizes = _listing(repository, revision)
-    models = {
-        file: re.sub(r"(?i)\.gguf$", "", _PART.sub("", file))
-        for file in sizes
-        if file.lower().endswith(".gguf") and "mmproj" not in file.lower()
-    }
-    wanted = re.compile(rf"(?i)(^|[-./_]){re.escape(kind)}$")
-    matches = [file for file, stem in models.items() if file == kind or wanted.search(stem)]
-    if not matches:
-        kinds = sorted({re.split(r"[-./]", stem)[-1] for stem in models.values()})
-        others = f"it has {', '.join(kinds)}" if kinds else "it has no GGUF files at all"
-        raise SetupError(f"{repository} has no file of type {kind}; {others}")
-    parts = _parts(min(matches, key=lambda file: (len(Path(models[file]).name), file)))
+    parts = _parts(_file_of_type(repository, sizes, found["type"]))
     for part in parts:
         if part not in sizes:
             raise SetupError(f"{name} is split, and its part {part} is missing")
     return repository, revision, {part: sizes[part] for part in parts}
 
 
+def _file_of_type(repository: str, files: Collection[str], kind: str | None) -> str:
+    """`kind` may also be a file's whole name."""
+    if kind and kind in files:
+        return kind
+    models = _models(files)
+    wanted = _DEFAULT_TYPES if kind in (None, "latest") else (str(kind),)
+    for each in wanted:
+        for file in models:
+            if re.search(rf"(?i)(^|[-./_]){re.escape(each)}($|[-./])", _stem(file)):
+                return file
+    if wanted is _DEFAULT_TYPES and len(models) == 1:
+        return models[0]
+    kinds = sorted({re.split(r"[-./]", _stem(file))[-1] for file in models})
+    if not kinds:
+        raise SetupError(f"{repository} has no model in GGUF files")
+    raise SetupError(
+        f"{repository} has no file of type {wanted[0]}; it has {', '.join(kinds)}. "
+        f"Name one, as in {repository}:{kinds[0]}"
+    )
+
+
 def _listing(repository: str, revision: str | None) -> dict[str, int]:
     """Each file's size. Without the network, those that have been downloaded."""
-    from huggingface_hub import HfApi, scan_cache_dir
+    from huggingface_hub import HfApi, constants, scan_cache_dir
 
     try:
         info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=10)
         return {file.rfilename: file.size or 0 for file in info.siblings or ()}
     except Exception:
         with suppress(Exception):
-            [cached] = (r for r in scan_cache_dir().repos if r.repo_id == repository)
+            repos = scan_cache_dir(constants.HF_HUB_CACHE).repos
+            [cached] = (r for r in repos if r.repo_id == repository)
             wanted = revision or "main"
-            [own] = (r for r in cached.revisions if wanted in (*r.refs, r.commit_hash))
+            [snapshot] = (r for r in cached.revisions if wanted in (*r.refs, r.commit_hash))
             return {
-                file.file_path.relative_to(own.snapshot_path).as_posix(): file.size_on_disk
-                for file in own.files
+                file.file_path.relative_to(snapshot.snapshot_path).as_posix(): file.size_on_disk
+                for file in snapshot.files
             }
         raise

@@ -10,49 +10,50 @@ _NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 
 
 def settings_of(
-    metadata: Settings, tensors: Collection[str], factors: Mapping[str, list[float]]
+    fields: Settings, tensors: Collection[str], factors: Mapping[str, list[float]]
 ) -> Settings:
-    """Raises ValueError with what is wrong."""
-    family = metadata["general.architecture"]
-    if family == "clip" or metadata.get("general.type") == "mmproj":
+    """`fields` are the file's, once mended. Raises ValueError with what is wrong."""
+    family = fields["general.architecture"]
+    if family == "clip" or fields.get("general.type") == "mmproj":
         raise ValueError("it is a vision projector; give the language model's file")
-    if metadata.get("general.type") == "adapter":
+    if fields.get("general.type") == "adapter":
         raise ValueError("it is a LoRA adapter; merge it into its model, and give that file")
     kind, particulars = _FAMILIES.get(family, (None, None))
-    own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
-    own.update(factors)
-    if not particulars or (own.get("expert_count") and "moe" not in family and family != "gemma4"):
+    fields = {**fields, **factors}
+    if not particulars or (
+        fields.get("expert_count") and "moe" not in family and family != "gemma4"
+    ):
         raise ValueError(
             f"its architecture is {family!r:.40}{' with experts' * bool(particulars)}; from GGUF, "
             f"only {', '.join(_FAMILIES)} run, so give its safetensors"
         )
-    layers = _count(own, "block_count") - (own.get("nextn_predict_layers") or 0)
+    layers = _count(fields, "block_count") - (fields.get("nextn_predict_layers") or 0)
     if layers > len(tensors):
         raise ValueError(f"it has too few tensors for {layers} layers")
-    width, heads = _count(own, "embedding_length"), _count(own, "attention.head_count")
-    head_dim = own.get("attention.key_length") or width // heads
+    width, heads = _count(fields, "embedding_length"), _count(fields, "attention.head_count")
+    head_dim = fields.get("attention.key_length") or width // heads
     settings: Settings = {
         "model_type": kind,
-        "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
+        "vocab_size": len(fields["tokenizer.ggml.tokens"]),
         "hidden_size": width,
-        "intermediate_size": _count({"feed_forward_length": 1} | own, "feed_forward_length"),
+        "intermediate_size": _count({"feed_forward_length": 1} | fields, "feed_forward_length"),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": _count(
-            {"attention.head_count_kv": heads} | own, "attention.head_count_kv"
+            {"attention.head_count_kv": heads} | fields, "attention.head_count_kv"
         ),
         "head_dim": head_dim,
-        "max_position_embeddings": own["context_length"],
-        "rms_norm_eps": own["attention.layer_norm_rms_epsilon"],
+        "max_position_embeddings": fields["context_length"],
+        "rms_norm_eps": fields["attention.layer_norm_rms_epsilon"],
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": any(f"blk.0.attn_{part}.bias" in tensors for part in ("q", "qkv")),
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-        "rope_parameters": _rope(own, head_dim),
+        "rope_parameters": _rope(fields, head_dim),
         **_NO_TOKENS,
     }
     if "partial_rotary_factor" in settings["rope_parameters"] and family not in _PARTLY_ROTATED:
         raise ValueError("its rotary embedding covers only part of each head")
-    settings |= particulars(own, settings)
+    settings |= particulars(fields, settings)
     if family == "gemma4":
         first = settings["layer_types"].index("full_attention")
         settings["attention_k_eq_v"] = {
@@ -61,30 +62,30 @@ def settings_of(
     return settings
 
 
-def _count(own: Settings, key: str) -> int:
+def _count(fields: Settings, key: str) -> int:
     """The greatest, where there is one for each layer, unless the family says otherwise."""
-    value = max(own[key], default=None) if isinstance(own[key], list) else own[key]
+    value = max(fields[key], default=None) if isinstance(fields[key], list) else fields[key]
     if type(value) is not int or value < 1:
         raise ValueError(f"its {key} is {value!r:.20}")
     return value
 
 
-def _rope(own: Settings, head_dim: int) -> Settings:
-    rope = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", 1e4)}
-    if (share := own.get("rope.dimension_count", head_dim) / head_dim) != 1:
+def _rope(fields: Settings, head_dim: int) -> Settings:
+    rope = {"rope_type": "default", "rope_theta": fields["rope.freq_base"]}
+    if (share := fields.get("rope.dimension_count", head_dim) / head_dim) != 1:
         rope["partial_rotary_factor"] = share
-    factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear") or 1.0
-    kind = own.get("rope.scaling.type", "linear")
-    original = own.get("rope.scaling.original_context_length") or own["context_length"]
-    fixed, short, long = map(own.get, FACTORS)
+    factor = fields.get("rope.scaling.factor") or fields.get("rope.scale_linear") or 1.0
+    kind = fields.get("rope.scaling.type", "linear")
+    original = fields.get("rope.scaling.original_context_length") or fields["context_length"]
+    fixed, short, long = map(fields.get, FACTORS)
     if fixed or long:  # LongRoPE is the one kind that takes any divisors, such as Llama 3's.
         return rope | {
             "rope_type": "longrope",
             "short_factor": short or fixed,
             "long_factor": long or fixed,
-            "attention_factor": own.get("rope.scaling.attn_factor", 1.0),
+            "attention_factor": fields.get("rope.scaling.attn_factor", 1.0),
             "original_max_position_embeddings": original,
-            "factor": own["context_length"] / original,
+            "factor": fields["context_length"] / original,
         }
     if kind == "none" or factor == 1:
         return rope
@@ -94,63 +95,63 @@ def _rope(own: Settings, head_dim: int) -> Settings:
     if kind == "yarn":
         rope["original_max_position_embeddings"] = original
         for theirs, ours in _YARN.items():
-            if (value := own.get(f"rope.scaling.yarn_{theirs}")) is not None:
+            if (value := fields.get(f"rope.scaling.yarn_{theirs}")) is not None:
                 rope[ours] = value
         if rope.get("mscale_all_dim"):
             rope["mscale"] = 1.0
     return rope
 
 
-def _plain(own: Settings, common: Settings) -> Settings:
+def _plain(fields: Settings, common: Settings) -> Settings:
     return {}
 
 
-def _experts(own: Settings, common: Settings) -> Settings:
+def _experts(fields: Settings, common: Settings) -> Settings:
     return {
-        "num_experts": _count(own, "expert_count"),
-        "num_experts_per_tok": _count(own, "expert_used_count"),
-        "moe_intermediate_size": _count(own, "expert_feed_forward_length"),
+        "num_experts": _count(fields, "expert_count"),
+        "num_experts_per_tok": _count(fields, "expert_used_count"),
+        "moe_intermediate_size": _count(fields, "expert_feed_forward_length"),
         "norm_topk_prob": True,
     }
 
 
-def _smollm3(own: Settings, common: Settings) -> Settings:
-    pattern = own.get("attention.rope_pattern")
+def _smollm3(fields: Settings, common: Settings) -> Settings:
+    pattern = fields.get("attention.rope_pattern")
     return {"no_rope_layers": pattern and list(map(int, pattern))}
 
 
-def _mistral3(own: Settings, common: Settings) -> Settings:
-    if not (growth := own.get("attention.temperature_scale")):
+def _mistral3(fields: Settings, common: Settings) -> Settings:
+    if not (growth := fields.get("attention.temperature_scale")):
         return {}
     rope = common["rope_parameters"] | {"llama_4_scaling_beta": growth}
     return {"model_type": "ministral3", "rope_parameters": rope}
 
 
-def _granite(own: Settings, common: Settings) -> Settings:
-    if own.get("rope.scaling.finetuned") is False:
+def _granite(fields: Settings, common: Settings) -> Settings:
+    if fields.get("rope.scaling.finetuned") is False:
         raise ValueError("it has no rotary embedding; give its safetensors")
     return {
-        "attention_multiplier": own.get("attention.scale") or common["head_dim"] ** -0.5,
-        "embedding_multiplier": own.get("embedding_scale") or 1.0,
-        "residual_multiplier": own.get("residual_scale") or 1.0,
-        "logits_scaling": own.get("logit_scale") or 1.0,
-        "num_local_experts": own.get("expert_count") or 0,
-        "num_experts_per_tok": own.get("expert_used_count") or 0,
+        "attention_multiplier": fields.get("attention.scale") or common["head_dim"] ** -0.5,
+        "embedding_multiplier": fields.get("embedding_scale") or 1.0,
+        "residual_multiplier": fields.get("residual_scale") or 1.0,
+        "logits_scaling": fields.get("logit_scale") or 1.0,
+        "num_local_experts": fields.get("expert_count") or 0,
+        "num_experts_per_tok": fields.get("expert_used_count") or 0,
     }
 
 
-def _phi3(own: Settings, common: Settings) -> Settings:
-    original = own.get("rope.scaling.original_context_length") or own["context_length"]
-    window = own.get("attention.sliding_window") or None
+def _phi3(fields: Settings, common: Settings) -> Settings:
+    original = fields.get("rope.scaling.original_context_length") or fields["context_length"]
+    window = fields.get("attention.sliding_window") or None
     return {"original_max_position_embeddings": original, "sliding_window": window}
 
 
-def _gemma3(own: Settings, common: Settings) -> Settings:
-    layers, window = common["num_hidden_layers"], own.get("attention.sliding_window")
-    pattern = own.get("attention.sliding_window_pattern", 6 if window else 1)
+def _gemma3(fields: Settings, common: Settings) -> Settings:
+    layers, window = common["num_hidden_layers"], fields.get("attention.sliding_window")
+    pattern = fields.get("attention.sliding_window_pattern", 6 if window else 1)
     if not isinstance(pattern, list):
         pattern = [(index + 1) % pattern for index in range(layers)]
-    sliding = {"rope_type": "default", "rope_theta": own.get("rope.freq_base_swa", 1e4)}
+    sliding = {"rope_type": "default", "rope_theta": fields["rope.freq_base_swa"]}
     # Files do not hold this. Only the 27B, which has 62 layers, does not use its heads' width.
     wide = common["hidden_size"] // common["num_attention_heads"]
     return {
@@ -161,57 +162,63 @@ def _gemma3(own: Settings, common: Settings) -> Settings:
             "sliding_attention": sliding,
             "full_attention": common["rope_parameters"],
         },
-        "final_logit_softcapping": own.get("final_logit_softcapping") or None,
+        "final_logit_softcapping": fields.get("final_logit_softcapping") or None,
     }
 
 
-def _gemma4(own: Settings, common: Settings) -> Settings:
+def _gemma4(fields: Settings, common: Settings) -> Settings:
     def by_layer(key: str) -> list[int]:
-        return own[key] if isinstance(own[key], list) else [own[key]] * common["num_hidden_layers"]
+        return (
+            fields[key]
+            if isinstance(fields[key], list)
+            else [fields[key]] * common["num_hidden_layers"]
+        )
 
-    settings, inner = _gemma3(own, common), by_layer("feed_forward_length")
+    settings, inner = _gemma3(fields, common), by_layer("feed_forward_length")
     kv_heads = dict(zip(settings["layer_types"], by_layer("attention.head_count_kv"), strict=True))
-    divisors = own[FACTORS[0]]  # Huge for the dimensions that do not turn.
+    divisors = fields[FACTORS[0]]  # Huge for the dimensions that do not turn.
     settings["rope_parameters"]["full_attention"] = {
         "rope_type": "proportional",
-        "rope_theta": own["rope.freq_base"],
+        "rope_theta": fields["rope.freq_base"],
         "partial_rotary_factor": divisors.count(1) / len(divisors),
     }
     full = {"head_dim": common["head_dim"], "num_key_value_heads": kv_heads["full_attention"]}
     kinds = enumerate(settings["layer_types"])
     return settings | {
-        "head_dim": _count(own, "attention.key_length_swa"),
+        "head_dim": _count(fields, "attention.key_length_swa"),
         "num_key_value_heads": kv_heads.get("sliding_attention", kv_heads["full_attention"]),
         "per_layer_config": {index: full for index, kind in kinds if kind == "full_attention"},
         "intermediate_size": inner[0],
         "use_double_wide_mlp": inner[-1] != inner[0],
-        "num_kv_shared_layers": own.get("attention.shared_kv_layers") or 0,
-        "hidden_size_per_layer_input": own.get("embedding_length_per_layer_input") or 0,
+        "num_kv_shared_layers": fields.get("attention.shared_kv_layers") or 0,
+        "hidden_size_per_layer_input": fields.get("embedding_length_per_layer_input") or 0,
         "vocab_size_per_layer_input": common["vocab_size"],
-        "enable_moe_block": bool(own.get("expert_count")),
-        "num_experts": own.get("expert_count"),
-        "top_k_experts": own.get("expert_used_count"),
-        "moe_intermediate_size": own.get("expert_feed_forward_length"),
+        "enable_moe_block": bool(fields.get("expert_count")),
+        "num_experts": fields.get("expert_count"),
+        "top_k_experts": fields.get("expert_used_count"),
+        "moe_intermediate_size": fields.get("expert_feed_forward_length"),
     }
 
 
-def _qwen3_5(own: Settings, common: Settings) -> Settings:
-    layers, heads = range(common["num_hidden_layers"]), _count(own, "ssm.time_step_rank")
-    every = own.get("full_attention_interval", 4)
-    recurrent = own.get("attention.recurrent_layers") or [(index + 1) % every for index in layers]
+def _qwen3_5(fields: Settings, common: Settings) -> Settings:
+    layers, heads = range(common["num_hidden_layers"]), _count(fields, "ssm.time_step_rank")
+    every = fields.get("full_attention_interval", 4)
+    recurrent = fields.get("attention.recurrent_layers") or [
+        (index + 1) % every for index in layers
+    ]
     settings = {
         "layer_types": ["linear_attention" if recurrent[i] else "full_attention" for i in layers],
-        "linear_conv_kernel_dim": _count(own, "ssm.conv_kernel"),
-        "linear_key_head_dim": _count(own, "ssm.state_size"),
-        "linear_num_key_heads": _count(own, "ssm.group_count"),
+        "linear_conv_kernel_dim": _count(fields, "ssm.conv_kernel"),
+        "linear_key_head_dim": _count(fields, "ssm.state_size"),
+        "linear_num_key_heads": _count(fields, "ssm.group_count"),
         "linear_num_value_heads": heads,
-        "linear_value_head_dim": _count(own, "ssm.inner_size") // heads,
+        "linear_value_head_dim": _count(fields, "ssm.inner_size") // heads,
         "partial_rotary_factor": common["rope_parameters"].get("partial_rotary_factor", 1.0),
         "tiled_value_heads": True,
     }
-    if own.get("expert_count"):
-        shared = _count(own, "expert_shared_feed_forward_length")
-        settings |= _experts(own, common) | {"shared_expert_intermediate_size": shared}
+    if fields.get("expert_count"):
+        shared = _count(fields, "expert_shared_feed_forward_length")
+        settings |= _experts(fields, common) | {"shared_expert_intermediate_size": shared}
     return settings
 
 

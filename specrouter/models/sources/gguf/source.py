@@ -1,6 +1,7 @@
 """A GGUF model as a source. Once it has been described, opening it again needs no torch."""
 
 import copy
+from collections.abc import Container
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from specrouter.memo import Memo, stamps
 from specrouter.models.architecture import from_json, to_json
 from specrouter.models.families.known import describe
 from specrouter.models.families.rope import lengthen
-from specrouter.models.sources.gguf import locating, undoing
+from specrouter.models.sources.gguf import conversion, locating
 from specrouter.models.sources.gguf.header import Entry, read_header
+from specrouter.models.sources.gguf.mends import mended
 from specrouter.models.sources.gguf.settings import FACTORS, settings_of
 from specrouter.models.sources.gguf.tensors import renamed, row_bytes
 from specrouter.models.sources.gguf.vocabulary import describe_tokenizer
-from specrouter.models.sources.source import BLOCKS, FLOATS, Source, Tensor, sampled_digest
+from specrouter.models.sources.source import FLOATS, Source, Tensor, sampled_digest
 
 _PREDICTION = {
     "fc": "eh_proj",
@@ -30,10 +32,13 @@ _PREDICTION = {
 
 
 class Gguf(Source):
-    def __init__(self, name: str, memo: Memo, context: int | None = None) -> None:
+    def __init__(
+        self, name: str, memo: Memo, context: int | None = None, hub_kernels: bool = False
+    ) -> None:
         """`context` is the one that the user asked for."""
         self._context = context
         self.name = name
+        self.hub_kernels = hub_kernels
         self._parts = locating.fetch(name)
         self._known = memo.recall("gguf", stamps(self._parts), lambda: _describe(name, self._parts))
         self._list_tensors(self._known["entries"])
@@ -58,7 +63,7 @@ class Gguf(Source):
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        return frozenset(self._known["tokenizer"]["ends"])
+        return self._token_ids(self._known["tokenizer"]["ends"])
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -69,15 +74,15 @@ class Gguf(Source):
     def fingerprint(self) -> str:
         return sampled_digest(ascii(self._known["settings"]).encode(), self._parts)
 
-    def rows(self, name: str) -> NDArray[np.uint8]:
+    def rows(self, name: str, types: Container[str]) -> NDArray[np.uint8]:
         dtype, stored = self.tensor(name).dtype, self._stored(name, slice(None))
-        return stored if dtype in BLOCKS | FLOATS else _widened(stored, dtype).view(np.uint8)
+        return stored if dtype in types else _widened(stored, dtype).view(np.uint8)
 
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
         tensor = self.tensor(name)
         wide = _widened(self._stored(name, rows), tensor.dtype).reshape(-1, *tensor.shape[1:])
         with np.errstate(all="ignore"):
-            return undoing.restored(self.architecture, name, wide)
+            return conversion.restored(self.architecture, name, wide)
 
     def prediction_layer(self) -> Source | None:
         if not self._known["prediction"]:
@@ -96,7 +101,7 @@ class Gguf(Source):
 
     def _stored(self, name: str, rows: slice) -> NDArray[np.uint8]:
         entry = self._entries[name]
-        order = undoing.row_order(self.architecture, name, entry.shape[0])
+        order = conversion.row_order(self.architecture, name, entry.shape[0])
         return _mapped(self._parts, entry)[rows if order is None else order[rows]]
 
 
@@ -113,6 +118,7 @@ def _widened(stored: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
 def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
     metadata, entries = read_header(parts)
     try:
+        metadata, entries = mended(metadata, entries)
         factors = {
             key: _widened(_mapped(parts, entry), entry.dtype).ravel().tolist()
             for key, entry in entries.items()
@@ -120,13 +126,19 @@ def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
         }
         settings = settings_of(metadata, entries, factors)
         config = _config(settings)
+        family = metadata["general.architecture"]
+        # Any layers after the model's own are for predicting further tokens.
+        later = range(config.num_hidden_layers, min(metadata["block_count"], len(entries)))
+        blocks = tuple(f"blk.{layer}." for layer in later)
+        trunk = {key: entry for key, entry in entries.items() if not key.startswith(blocks)}
         return {
             "settings": settings,
-            "entries": renamed(metadata["general.architecture"], config, entries),
-            "prediction": _prediction(metadata["general.architecture"], settings, entries),
+            "entries": renamed(family, config, trunk),
+            "prediction": _prediction(family, settings, entries),
             "architecture": to_json(describe(name, config)),
             "tokenizer": describe_tokenizer(metadata),
-            "sampling": {
+            "sampling": {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")}
+            | {
                 key.rpartition(".")[2]: round(value, 6)  # It is stored in 32 bits.
                 for key, value in metadata.items()
                 if key.startswith("general.sampling.") and isinstance(value, int | float)
@@ -143,16 +155,16 @@ def _prediction(
 ) -> dict[str, Entry]:
     """Those of the layer after the model's last, if it is whole. The model runs without it."""
     block = f"blk.{settings['num_hidden_layers']}."
-    own = {n.replace(block, "blk.0."): e for n, e in entries.items() if n.startswith(block)}
+    stored = {n.replace(block, "blk.0."): e for n, e in entries.items() if n.startswith(block)}
     one = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "tie_word_embeddings": True}
     try:
         found = {
-            f"model.{ours}.weight": own[f"blk.0.nextn.{theirs}.weight"]
+            f"model.{ours}.weight": stored[f"blk.0.nextn.{theirs}.weight"]
             for ours, theirs in _PREDICTION.items()
         }
-        own = {name: entry for name, entry in own.items() if ".nextn." not in name}
-        own |= {name: entries[name] for name in ("token_embd.weight", "output_norm.weight")}
-        layer = renamed(family, _config(settings | one), own)
+        stored = {name: entry for name, entry in stored.items() if ".nextn." not in name}
+        stored |= {name: entries[name] for name in ("token_embd.weight", "output_norm.weight")}
+        layer = renamed(family, _config(settings | one), stored)
     except (KeyError, ValueError):
         return {}
     return found | {name: entry for name, entry in layer.items() if ".layers." in name}

@@ -38,16 +38,15 @@ def renamed(family: str, config: Any, entries: dict[str, Entry]) -> dict[str, En
         del shapes["lm_head.weight"]
     numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
     table = gguf.get_tensor_name_map(numbers[family], layers)
-    # Any later layers are for predicting several tokens.
-    left = {n: e for n, e in entries.items() if n not in FACTORS and _layer(n) < layers}
+    left = {n: e for n, e in entries.items() if n not in FACTORS}
     found: dict[str, Entry] = {}
     names: dict[str, str] = {}
     for name, shape in shapes.items():
         block = f"blk.{_layer(name)}."
         if ".experts." in name:
             found |= _experts(left, block, name, shape)
-        elif own := _NAMES.get(name.split(".", 3)[-1]):
-            names[block + own] = name
+        elif suffix := _NAMES.get(name.split(".", 3)[-1]):
+            names[block + suffix] = name
         else:
             names[table.get_name(name, (".weight", ".bias")) or name] = name
     _cut_joined(left, {theirs: shapes[ours] for theirs, ours in names.items()})
@@ -117,6 +116,6 @@ def _experts(left: dict[str, Entry], block: str, name: str, shape: list[int]) ->
         entry = entry._replace(shape=[count * height, inputs])
         for expert in range(count):
             for place, kind in enumerate(group):
-                own = _rows(entry, expert * height + place * outputs, outputs)
-                found[f"{module}.{expert}.{kind}_proj.weight"] = own
+                matrix = _rows(entry, expert * height + place * outputs, outputs)
+                found[f"{module}.{expert}.{kind}_proj.weight"] = matrix
     return found

@@ -1,9 +1,12 @@
-"""Undoes what llama.cpp's converter does to weights."""
+"""Reverses what llama.cpp's converter does to weights: rows reordered, and values transformed."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specrouter.models.architecture import Architecture, Attention, DeltaNet
+from specrouter.models.architecture import Architecture
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.delta_net import DeltaNet
+from specrouter.models.parts.part import Mixer
 
 # Their files put the two dimensions that rotate together side by side.
 _PAIRED = ("llama", "granite", "granitemoe", "ministral3", "smollm3")
@@ -16,7 +19,7 @@ def row_order(architecture: Architecture, name: str, count: int) -> NDArray[np.i
         paired = architecture.family in _PAIRED and module in ("q_proj", "k_proj")
         order = np.arange(count)
         return order.reshape(-1, mixer.head_dim // 2, 2).swapaxes(1, 2).ravel() if paired else None
-    if mixer is None or module in ("norm", "out_proj"):
+    if not isinstance(mixer, DeltaNet) or module in ("norm", "out_proj"):
         return None
     before = mixer.channels - mixer.heads * mixer.value_dim if count == mixer.channels else 0
     return np.concatenate([np.arange(before), before + _by_key_head(mixer, count - before)])
@@ -35,7 +38,7 @@ def restored(
     return values - np.float32(architecture.norm_offset) if gains else values
 
 
-def _mixer(architecture: Architecture, name: str) -> tuple[Attention | DeltaNet | None, str]:
+def _mixer(architecture: Architecture, name: str) -> tuple[Mixer | None, str]:
     steps = name.split(".")
     if steps[3:4] in (["self_attn"], ["linear_attn"]):
         return architecture.layers[int(steps[2])].mixer, steps[4]
