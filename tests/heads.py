@@ -77,18 +77,21 @@ def mtp(folder, family="qwen3_5"):
 
 def medusa(folder, style="authors", family="llama3"):
     """vLLM's format here has one output matrix for some of the tokens, and two blocks a head."""
-    target, own = tiny.family(family), style == "authors"
-    blocks = [[shaken(torch.nn.Linear(64, 64, own)) for _ in range(2 - own)] for _ in range(3)]
-    tokens = torch.arange(tiny.VOCABULARY) if own else torch.randperm(tiny.VOCABULARY)[:200]
+    target, by_authors = tiny.family(family), style == "authors"
+    blocks = [
+        [shaken(torch.nn.Linear(64, 64, by_authors)) for _ in range(2 - by_authors)]
+        for _ in range(3)
+    ]
+    tokens = torch.arange(tiny.VOCABULARY) if by_authors else torch.randperm(tiny.VOCABULARY)[:200]
     outputs = [0.15 * torch.randn(len(tokens), 64) for _ in blocks]
-    pattern = "{}.{}.linear.{}" if own else "blocks.{}.layers.{}.{}"
+    pattern = "{}.{}.linear.{}" if by_authors else "blocks.{}.layers.{}.{}"
     tensors = {
         pattern.format(head, index, name): value
         for head, layers in enumerate(blocks)
         for index, layer in enumerate(layers)
         for name, value in layer.state_dict().items()
     }
-    if own:
+    if by_authors:
         tensors |= {f"{head}.1.weight": output for head, output in enumerate(outputs)}
         config = {"medusa_num_heads": 3, "medusa_num_layers": 1}
         head = write(folder / "head", config, tensors, "medusa_lm_head.safetensors")
@@ -101,7 +104,7 @@ def medusa(folder, style="authors", family="llama3"):
         state, depth = output[0, -1].bfloat16().float(), min(2, len(text) - known - 1)
         for layer in blocks[depth]:
             state = state + torch.nn.functional.silu(layer(state))
-        return spread(outputs[depth * own] @ state, tokens)
+        return spread(outputs[depth * by_authors] @ state, tokens)
 
     return Made(tiny.save(target, folder / "target"), head, reference)
 
@@ -112,7 +115,7 @@ def spread(logits, tokens):
 
 def eagle3(folder, style="authors"):
     """Built from transformers' Llama. `speculators`' format here has each of its options."""
-    target, own = tiny.family("qwen3", num_hidden_layers=6), style == "authors"
+    target, by_authors = tiny.family("qwen3", num_hidden_layers=6), style == "authors"
     settings = {"vocab_size": 258, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
     settings |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = LlamaConfig(**settings, attn_implementation="sdpa")
@@ -121,7 +124,7 @@ def eagle3(folder, style="authors"):
         setattr(layer.self_attn, name, torch.nn.Linear(128, outputs, bias=False))
     layer.hidden_norm, head.norm = llama.LlamaRMSNorm(64), llama.LlamaRMSNorm(64)
     head.fc, head.lm_head = torch.nn.Linear(192, 64, False), torch.nn.Linear(64, 200, False)
-    if own:
+    if by_authors:
         head.midlayer, taps, table = layer, [2, 3, 3], target.model.embed_tokens
         written = settings | {"model_type": "llama", "rope_theta": 1e4, "rope_scaling": None}
     else:
@@ -138,16 +141,18 @@ def eagle3(folder, style="authors"):
 
     def reference(text, known):
         states = [states_of(target, text[:known])[0][tap] for tap in taps]
-        if not own:
+        if not by_authors:
             states = [norm(each) for norm, each in zip(head.fc_norm, states, strict=True)]
         states = head.fc(torch.cat(states, dim=1))
         for end in range(known + 1, len(text) + 1):
             normed = layer.hidden_norm(states)
             both = torch.cat([layer.input_layernorm(table(torch.tensor(text[1:end]))), normed], 1)
             angles = rotary(both, torch.arange(end - 1)[None])
-            stream = (states if own else normed) + layer.self_attn(both[None], angles, None)[0][0]
+            stream = (states if by_authors else normed) + layer.self_attn(both[None], angles, None)[
+                0
+            ][0]
             stream = (stream + layer.mlp(layer.post_attention_layernorm(stream)))[-1:]
-            states = torch.cat([states, stream if own else head.norm(stream)])
+            states = torch.cat([states, stream if by_authors else head.norm(stream)])
         return spread(head.lm_head(head.norm(stream))[0], tokens)
 
     saved = write(folder / "head", written | {"draft_vocab_size": 200}, tensors)

@@ -1,24 +1,27 @@
 """Real but tiny models with random weights, and a way to run requests on them round by round."""
 
 import copy
+import os
 from dataclasses import replace
 from functools import partial
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from specrouter.backends.opening import open_pool
 from specrouter.engine.assembly import assemble
 from specrouter.engine.options import Options
 from specrouter.engine.request import Output
 from specrouter.errors import SpecRouterError
-from specrouter.kv.cache import KvCache
+from specrouter.library import open_cache
 from specrouter.models.executor import PAGE_SIZE, Span
 from specrouter.models.pool_file import choose_pool
 from specrouter.routing.latency import ROWS, Latency
 from specrouter.routing.profile import Profile
 
+# Side by side, workers whose idle threads spin would take each other's cores.
+THREADS = 1 if "PYTEST_XDIST_WORKER" in os.environ else None
 END = 0
 VOCABULARY = 258  # Two special tokens and every byte. Not a multiple of any panel.
 TEMPLATE = (
@@ -230,22 +233,6 @@ def family(name, **more):
     return built
 
 
-def as_kept(built, tokens):
-    """transformers' float32 logits, with what the native executor keeps rounded to float16."""
-
-    class Rounding(DynamicCache):
-        def update(self, keys, values, *others, **named):
-            return super().update(keys.half().float(), values.half().float(), *others, **named)
-
-    built = copy.deepcopy(built).float()
-    for name, module in built.named_modules():
-        if name.endswith(("in_proj_qkv", "in_proj_a", "in_proj_b")):
-            module.register_forward_hook(lambda _, __, out: out.half().float())
-    with torch.inference_mode():
-        cache = Rounding(config=built.config)
-        return built(torch.tensor([tokens]), cache=cache).logits[0].numpy()
-
-
 def blurred(original, amount, seed):
     """A copy that agrees with the original less as `amount` grows."""
     torch.manual_seed(seed)
@@ -272,6 +259,37 @@ def write_pools(folder, big=None):
     return folder
 
 
+OTHER_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]\n{{ '' }}{% endif %}"
+)
+ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
+
+
+def merging(merges, template=TEMPLATE, markers=("</s>", "<s>")):
+    """Every byte, and these longer tokens."""
+    names = [*markers, *ALPHABET, *map("".join, merges)]
+    inner = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    inner.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token=markers[0], bos_token=markers[1], chat_template=template
+    )
+
+
+def write_foreign_pool(folder):
+    """Half of the target's tokens take the drafters two to four of theirs."""
+    merges = [(a, b) for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"]
+    merges = [("a", "b"), ("c", "d"), ("ab", "cd"), *(m for m in merges if m[0] not in "ac")]
+    size = VOCABULARY + len(merges)
+    save(model(vocab_size=size), folder / "big", merging(merges))
+    other = merging([("x", "y"), ("b", "b")], OTHER_TEMPLATE, ("<end>", "<start>"))
+    save(model(seed=1, vocab_size=264), folder / "plain", other)
+    save(family("mistral", vocab_size=264), folder / "windowed", other)
+    save(family("qwen3_5"), folder / "recurrent", tokenizer(reverse=True))
+    return [folder / name for name in ("big", "plain", "windowed", "recurrent")]
+
+
 def span(tokens, start, end, pages, wanted=None):
     positions = list(range(start, end))
     slots = [pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
@@ -291,10 +309,14 @@ def pool_of(target, *drafts, **options):
 class Bench:
     """A scheduler on this thread. Its profile is set, not timed: drafting is cheap in it."""
 
-    def __init__(self, pool, pages=None, seats=None, **options):
+    def __init__(self, pool, pages=None, max_requests=None, **options):
         self.pool = pool
-        bounds = {name: replace(b, seats=seats or b.seats) for name, b in pool.bounds.items()}
-        self.cache = KvCache(pool.kv_owners, pages or pool.pages, bounds, pool.heads)
+        local_limits = {
+            name: replace(b, max_requests=max_requests or b.max_requests)
+            for name, b in pool.local_limits.items()
+        }
+        sized = replace(pool, pages=pages or pool.pages, local_limits=local_limits)
+        self.cache = open_cache(sized, Options(**options))
         times = {name: latency(2 + 2 * i, 0.2) for i, name in enumerate(pool.models)}
         self.profile = Profile(times | {pool.target: latency(100, 8)})
         self.profile.observe_pass = self._count
@@ -330,9 +352,9 @@ class Bench:
 
     def assert_no_leak(self):
         self.scheduler.prober.abandon()
-        near = self.cache.near.values()
-        assert all(each.unpromised == each.pages.size for each in near)
-        for pool in (*self.cache.pools.values(), *(p for n in near for p in (n.pages, n.states))):
+        local = self.cache.local.values()
+        assert all(each.unpromised == each.pages.size for each in local)
+        for pool in (*self.cache.pools.values(), *(p for n in local for p in (n.pages, n.states))):
             assert pool.is_whole()
             assert pool.available == pool.size
 

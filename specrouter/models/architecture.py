@@ -1,107 +1,20 @@
 """What a model computes, layer by layer. Back ends and memory planning all read this."""
 
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Rope:
-    # In radians a position. Dimension i pairs with i + len(frequencies), and any others stay.
-    frequencies: tuple[float, ...]
-    amplitude: float = 1.0
+from specrouter.models.parts.attention import Attention, Rope
+from specrouter.models.parts.feed_forward import Experts as Experts
+from specrouter.models.parts.part import Mixer, Part
 
 
 @dataclass(frozen=True)
-class Attention:
-    """Its biases, and the norms of its queries and keys, are there if their tensors are."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    scale: float
-    window: int = 0  # The positions that a row sees, or 0 for all.
-    rope: Rope | None = None
-    reads: int | None = None  # The layer whose keys and values it uses, if it has none of its own.
-    keys_are_values: bool = False  # Before their norms and their rotation.
-    normalised_values: bool = False
-    gated: bool = False  # Each query brings a sigmoid's input, which scales its head's result.
-    growth: float = 0.0  # Queries are multiplied by 1 + growth × log(1 + position // period).
-    period: int = 0
-
-    @property
-    def kept(self) -> int:
-        """The numbers kept for each position."""
-        return self.kv_heads * (self.head_dim + self.value_dim) * (self.reads is None)
-
-    @property
-    def is_near(self) -> bool:
-        """Whether it needs only the latest positions."""
-        return self.window > 0
-
-
-@dataclass(frozen=True)
-class DeltaNet:
-    """A gated delta rule behind a short convolution. Its state is a matrix for each head."""
-
-    key_heads: int
-    heads: int
-    key_dim: int
-    value_dim: int
-    taps: int
-    # Whether the stored output matrix takes each key head's first value head, then each second...
-    tiled: bool = False
-
-    is_near = True
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
-
-    @property
-    def kept(self) -> int:
-        """The numbers kept for each position that the state has yet to take in, with padding."""
-        return -(-(self.channels + 2 * self.heads) // 16) * 16
-
-    @property
-    def state_bytes(self) -> int:
-        """Its matrices in float32, and the convolution's last inputs in 16 bits."""
-        return 4 * self.heads * self.key_dim * self.value_dim + 2 * (self.taps - 1) * self.kept
-
-
-@dataclass(frozen=True)
-class GatedMlp:
-    module: str  # Within its layer, as are all names here.
-    inner: int
-    activation: str
-    gate: str = ""  # A matrix with one output, which scales the result through a sigmoid.
-
-
-@dataclass(frozen=True)
-class Experts:
-    each: GatedMlp  # Expert e is `each.module`.e.
-    router: str
-    count: int
-    chosen: int
-    normalised: bool = True  # Whether the chosen ones' shares add up to one.
-    router_norm: str = ""  # Its own gains, over √width, in place of its branch's norm.
-    scales: str = ""  # A factor for each expert.
-
-
-@dataclass(frozen=True)
-class LayerInput:
-    """Gates, by the stream, an embedding that the token has for this layer alone."""
-
-    width: int
-    activation: str
-
-
-@dataclass(frozen=True)
-class Branch:
+class ResidualBranch:
     """A part, with the names of any RMS norms of its input and of its result."""
 
     before: str
-    part: Attention | DeltaNet | GatedMlp | Experts | LayerInput
+    part: Part
     after: str = ""
 
 
@@ -109,24 +22,30 @@ class Branch:
 class Block:
     """Adds the sum of its branches to the stream."""
 
-    branches: tuple[Branch, ...]
+    branches: tuple[ResidualBranch, ...]
     after: str = ""  # A norm of that sum.
 
 
 @dataclass(frozen=True)
 class Layer:
-    blocks: tuple[Block, ...]  # The first has the mixer alone.
+    blocks: tuple[Block, ...]  # Any mixer has one to itself.
     carry: str = ""  # One number, by which the layer's result is multiplied.
 
     @property
-    def mixer(self) -> Attention | DeltaNet:
-        part = self.blocks[0].branches[0].part
-        assert isinstance(part, Attention | DeltaNet)
-        return part
+    def mixer(self) -> Mixer:
+        """For a layer that has one. None has two: it has one place in a KV page."""
+        [mixer] = (part for part in self.parts if isinstance(part, Mixer))
+        return mixer
 
     @property
-    def parts(self) -> list[Any]:
+    def parts(self) -> list[Part]:
         return [branch.part for block in self.blocks for branch in block.branches]
+
+    def with_mixer(self, mixer: Mixer) -> "Layer":
+        """In place of the one that it starts with."""
+        first, *others = self.blocks
+        block = replace(first, branches=(replace(first.branches[0], part=mixer),))
+        return replace(self, blocks=(block, *others))
 
 
 @dataclass(frozen=True)
@@ -148,6 +67,23 @@ class Architecture:
     # What this leaves out, if anything. Then it gives only shapes, and transformers runs the model.
     gap: str = ""
 
+    @cached_property
+    def parts(self) -> list[Part]:
+        """Each once, however many layers have it."""
+        return list(dict.fromkeys(part for layer in self.layers for part in layer.parts))
+
+    @cached_property
+    def mixers(self) -> dict[int, Mixer]:
+        """By the index of each layer that has one."""
+        layers = enumerate(self.layers)
+        return {i: one.mixer for i, one in layers if any(isinstance(p, Mixer) for p in one.parts)}
+
+    @cached_property
+    def ropes(self) -> list[Rope]:
+        return list(
+            dict.fromkeys(p.rope for p in self.parts if isinstance(p, Attention) and p.rope)
+        )
+
 
 def to_json(value: Any) -> Any:
     if is_dataclass(value):
@@ -157,6 +93,6 @@ def to_json(value: Any) -> Any:
 
 def from_json(value: Any) -> Any:
     if isinstance(value, dict):
-        [(kind, own)] = value.items()
-        return globals()[kind](*from_json(own))
+        [(kind, values)] = value.items()
+        return (Part.kinds.get(kind) or globals()[kind])(*from_json(values))
     return tuple(map(from_json, value)) if isinstance(value, list) else value

@@ -44,8 +44,15 @@ def peak(rows: Array) -> Array:
     return namespace(rows).amax(rows, axis=-1, keepdims=True)
 
 
-def descending(rows: Array) -> Array:
-    return -np.sort(-rows) if isinstance(rows, np.ndarray) else rows.sort(descending=True).values
+def greatest(rows: Array, count: int = 0) -> Array:
+    """Each row's `count` greatest entries, or with 0 all of them, in descending order."""
+    size = rows.shape[-1]
+    count = min(count or size, size)
+    if not isinstance(rows, np.ndarray):
+        return rows.sort(descending=True).values if count == size else rows.topk(count).values
+    if count < size:
+        rows = np.partition(rows, size - count)[..., size - count :]
+    return -np.sort(-rows)
 
 
 def softmax(rows: Array) -> Array:
@@ -87,8 +94,9 @@ def top_of_softmax(rows: Array, count: int) -> tuple[Array, Array]:
     chances, tokens = np.zeros((len(rows), count), np.float32), np.zeros((len(rows), count), int)
     for i, row in enumerate(rows):
         largest = row.max()
-        near = (row > largest - _TAIL).nonzero()[0]
-        weights = np.exp(row[near] - largest)
+        likely = (row > largest - _TAIL).nonzero()[0]
+        weights = np.exp(row[likely] - largest)
         best = np.argsort(-weights)[:count]
-        chances[i, : len(best)], tokens[i, : len(best)] = weights[best] / weights.sum(), near[best]
+        chances[i, : len(best)] = weights[best] / weights.sum()
+        tokens[i, : len(best)] = likely[best]
     return chances, tokens

@@ -9,21 +9,21 @@ PAGE_SIZE = 16  # Positions in a KV page.
 Array: TypeAlias = Any
 
 
-class Near(NamedTuple):
+class Local(NamedTuple):
     """What a sequence has for the layers that keep only their latest positions."""
 
-    pages: list[int]  # As a span's, but of the near pages, and -1 where there is none.
+    pages: list[int]  # As a span's, but of the local pages, and -1 where there is none.
     fork: int = -1
     # A recurrent layer starts from this state, which has taken in positions [0, base), and finds
-    # the inputs of later ones in the near pages. State -1 has taken in nothing.
+    # the inputs of later ones in the local pages. State -1 has taken in nothing.
     state: int = -1
     base: int = 0
-    # Unless this is -1, the state as it is after positions [0, settle) is written there.
+    # Unless this is -1, the state as it is after positions [0, until) is written there.
     into: int = -1
-    settle: int = 0
+    until: int = 0
 
 
-class Reading(NamedTuple):
+class HiddenStates(NamedTuple):
     """Where a head finds a sequence's hidden states."""
 
     pages: list[int]  # The target's.
@@ -48,19 +48,42 @@ class Span(NamedTuple):
     # Unless this is 0, an executor may let each row see only the first page and this many of the
     # latest positions. It saves time at the cost of exactness, so it is never for the target.
     reach: int = 0
-    near: Near | None = None  # With none, the near pages have the same numbers as the others.
+    local: Local | None = None  # With none, the local pages have the same numbers as the others.
     # With the sequence's latest tokens here, an executor may score only those and the frequent
     # ones, and give NEVER for the rest. This too is never for the target.
     text: Sequence[int] = ()
-    reading: Reading | None = None  # For a head. With none, its pages have the target's numbers.
+    # For a head. With none, its pages have the target's numbers.
+    hidden: HiddenStates | None = None
+    # With another tokenizer: the wanted rows that end one of the target's tokens.
+    picked: Sequence[int] | None = None
 
 
 class Capacity(NamedTuple):
     """The size of an executor's KV memory."""
 
     pages: int
-    near: int
+    local: int
     states: int
+
+
+class PageMemory(Protocol):
+    """Pages, or recurrent states, as bytes. Any thread may read one, even during a pass."""
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    def read(self, page: int, /) -> bytes: ...
+
+    def write(self, page: int, data: memoryview, /) -> None: ...
+
+
+class KvBytes(NamedTuple):
+    """A model's KV memory, for the disk cache."""
+
+    identity: str  # Where this is the same, the same tokens give the same bytes.
+    pages: Sequence[PageMemory]  # Each has a part of every page.
+    local: PageMemory
+    states: PageMemory
 
 
 class Executor(Protocol):
@@ -73,10 +96,3 @@ class Executor(Protocol):
 
     def forward(self, spans: Sequence[Span]) -> Array:
         """Runs one pass over a ragged batch. Returns [wanted rows, in order][vocabulary]."""
-
-
-class DeviceExecutor(Executor, Protocol):
-    """One whose logits stay on an accelerator."""
-
-    def forward(self, spans: Sequence[Span], tokens: Array = None) -> Array:
-        """Any `tokens` are on the device too, and replace those of the first rows."""

@@ -5,31 +5,41 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
+_CONTEXT_BYTES = 512 << 20  # About what a CUDA context takes of a GPU, once a model is put there.
 # Of NVIDIA, whose device file may come only with its first use, and of AMD, WSL and Jetson.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 
 
 def cores() -> int:
-    """Physical cores, within the process's affinity and the container's quota."""
+    """Physical cores, within the process's affinity and the quotas of its cgroups."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if len(quota) == 2 and quota[0] > 0:
-        limits.append(math.ceil(quota[0] / quota[1]))
+    for group in _cgroups("cpu"):
+        quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0] > 0:
+            limits.append(math.ceil(quota[0] / quota[1]))
     return min(limits)
 
 
 def free_memory() -> int:
     """Bytes that can still be taken, counting the page cache as free."""
-    limits = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
-    used = psutil.Process().memory_info().rss
-    return int(min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
+    rooms = [int(psutil.virtual_memory().available)]
+    for group in _cgroups("memory"):
+        limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
+        used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
+        stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+        for name in ("active_file", "inactive_file"):  # Version 1 has children's under total_.
+            used -= int(stat.get(f"total_{name}", stat.get(name, 0)))
+        rooms += (limit - used for limit in limits)
+    return max(0, min(rooms))
 
 
 def accelerators() -> dict[str, int]:
@@ -41,7 +51,22 @@ def accelerators() -> dict[str, int]:
     if torch.backends.mps.is_available():
         return {"mps": min(torch.mps.recommended_max_memory(), free_memory())}
     devices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    return {f"cuda:{index}": torch.cuda.mem_get_info(index)[0] for index in devices}
+    return {f"cuda:{index}": _free_on_gpu(index) for index in devices}
+
+
+def _free_on_gpu(index: int) -> int:
+    """Asking CUDA opens a context, which holds memory on that GPU even if no model goes there."""
+    import torch
+
+    with suppress(ImportError):
+        import pynvml
+
+        with suppress(pynvml.NVMLError):  # It knows no AMD card, MIG instance or unified memory.
+            pynvml.nvmlInit()
+            uuid = torch.cuda.get_device_properties(index).uuid  # The two number cards differently.
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            return max(0, int(pynvml.nvmlDeviceGetMemoryInfo(handle).free) - _CONTEXT_BYTES)
+    return torch.cuda.mem_get_info(index)[0]
 
 
 def capability(device: str) -> tuple[int, int]:
@@ -68,13 +93,30 @@ def processor() -> str:
     return " ".join([platform.machine(), *(match[1] for match in found if match)])
 
 
-def _numbers(*names: str) -> list[int]:
-    words = " ".join(_read(_CGROUP / name) for name in names).split()
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it, whose limits all hold."""
+    entries = (line.split(":", 2) for line in _read(_PROCESS / "cgroup").splitlines())
+    groups = {name: Path(path) for _, names, path in entries for name in names.split(",")}
+    name = controller if controller in groups else ""  # Version 2 has one tree, with no name.
+    if name not in groups:
+        return
+    for line in _read(_PROCESS / "mountinfo").splitlines():
+        _, _, _, root, mount, *_, kind, _, options = line.split(" ")
+        if (kind == "cgroup" and name in options.split(",")) or (kind == "cgroup2" and not name):
+            # A container may have only its own part of the tree mounted.
+            for group in (groups[name], *groups[name].parents):
+                if group.is_relative_to(root):
+                    yield mount / group.relative_to(root)
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """From those of the files that exist: each version of cgroups has its own."""
+    words = " ".join(_read(folder / name) for name in names).split()
     return [int(word) for word in words if word.lstrip("-").isdigit()]
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="surrogateescape")
     except OSError:
         return ""

@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from specrouter.models.architecture import Attention, DeltaNet
-from specrouter.models.bound import Bound
 from specrouter.models.executor import PAGE_SIZE, Capacity
 from specrouter.models.heads.head import EMBEDDING, Head
+from specrouter.models.local_limits import LocalLimits
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.part import Mixer, RecurrentState
 from specrouter.models.pool_file import ModelSpec
-from specrouter.models.sources.source import BLOCKS, FLOATS, Source
+from specrouter.models.sources.source import FLOATS, Source
 
+KV_DTYPES = ("auto", "int8")
 QUANTISED_BYTES = {"int8": 34 / 32, "int6": 26 / 32, "int4": 18 / 32}  # Per weight, with scales.
-# On Triton a level has at least four bits, and each group's step and minimum have sixteen.
-TRITON_BITS = BLOCKS | {"Q2_K": 6, "Q3_K": 5, "Q4_K": 5, "Q5_K": 6, "Q6_K": 7}
-TRITON_BITS |= dict.fromkeys(("IQ4_NL", "IQ4_XS"), 8.5)
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,9 @@ class Placement:
     source: Source
     shares: Mapping[str, float] = field(default_factory=dict)  # Of the model, by device.
     widened: bool = False  # Whether transformers widens a checkpoint that is quantised.
+    kv_dtype: str = "auto"  # One of KV_DTYPES.
+    # The types of weights that its back end keeps, each with the bits that a weight then takes.
+    packed_bits: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def device(self) -> str:
@@ -34,23 +36,23 @@ class Placement:
         return self.spec.layers or len(self.source.architecture.layers)
 
     @property
-    def mixers(self) -> list[Attention | DeltaNet]:
-        return [layer.mixer for layer in self.source.architecture.layers[: self.layers]]
+    def mixers(self) -> list[Mixer]:
+        return [m for index, m in self.source.architecture.mixers.items() if index < self.layers]
 
     @property
-    def recurrent(self) -> list[DeltaNet]:
-        return [mixer for mixer in self.mixers if isinstance(mixer, DeltaNet)]
+    def recurrent(self) -> list[RecurrentState]:
+        return [mixer.state for mixer in self.mixers if mixer.state]
 
     @property
     def unbounded(self) -> list[Attention]:
         """The layers that attend to every position."""
-        return [m for m in self.mixers if isinstance(m, Attention) and not m.is_near]
+        return [m for m in self.mixers if isinstance(m, Attention) and not m.is_local]
 
     @property
-    def bound(self) -> Bound | None:
+    def limits(self) -> LocalLimits | None:
         """For one request."""
-        window = max(getattr(mixer, "window", 0) for mixer in self.mixers)
-        return Bound(window) if window or self.recurrent else None
+        window = max((mixer.window for mixer in self.mixers), default=0)
+        return LocalLimits(window) if window or self.recurrent else None
 
     @property
     def parameters(self) -> float:
@@ -69,19 +71,19 @@ class Placement:
         quantised, ours = self.spec.quantization != "none", self.spec.backend != "torch"
         if self.spec.from_target and ours:
             return self._bytes(self._multiplied) if quantised else 0
-        own_embedding = not self.source.architecture.tied or (quantised and ours)
-        tables = own_embedding * self._embedding + self.source.table_parameters
+        separate_embedding = not self.source.architecture.tied or (quantised and ours)
+        tables = separate_embedding * self._embedding + self.source.table_parameters
         return self._bytes(self._multiplied) + tables * self._weight_bytes
 
     @property
     def kv_bytes(self) -> int:
         """Keys and values for one position, in the layers that keep them all."""
-        return self._kv_item * sum(mixer.kept for mixer in self.unbounded)
+        return sum(map(self._kept_bytes, self.unbounded))
 
     def memory_bytes(self, capacity: Capacity) -> int:
-        near = self._kv_item * sum(m.kept for m in self.mixers if m.is_near)
-        states = capacity.states * sum(mixer.state_bytes for mixer in self.recurrent)
-        return PAGE_SIZE * (capacity.pages * self.kv_bytes + capacity.near * near) + states
+        local = sum(self._kept_bytes(mixer) for mixer in self.mixers if mixer.is_local)
+        states = capacity.states * sum(state.bytes for state in self.recurrent)
+        return PAGE_SIZE * (capacity.pages * self.kv_bytes + capacity.local * local) + states
 
     @property
     def fingerprint(self) -> str:
@@ -96,9 +98,11 @@ class Placement:
             types = self.source.types
             kept = spec.backend != "torch"
             precision = " and ".join(
-                dtype if kept and dtype in BLOCKS | FLOATS else f"{dtype} widened"
+                dtype if kept and dtype in {*self.packed_bits, *FLOATS} else f"{dtype} widened"
                 for dtype in types
             )
+        if self.kv_dtype != "auto":
+            precision += f", {self.kv_dtype} KV"
         return f"{spec.backend} on {self.device}, {precision}, {self.read_bytes / 1e9:.2f} GB"
 
     def _bytes(self, parameters: float) -> float:
@@ -116,9 +120,13 @@ class Placement:
         body = self.source.parameters - tables - self.source.table_parameters
         return self._embedding + body * self._depth
 
-    @property
-    def _kv_item(self) -> int:
-        return 2 if self.spec.backend == "native" else self._item_bytes
+    def _kept_bytes(self, mixer: Mixer) -> int:
+        """For one position. A native key or value has a float32 scale."""
+        if self.spec.backend != "native":
+            return self._item_bytes * mixer.kept
+        if isinstance(mixer, Attention):
+            return (1 if self.kv_dtype == "int8" else 2) * mixer.kept + 2 * 4 * mixer.kept_heads
+        return 2 * mixer.kept
 
     @property
     def _item_bytes(self) -> int:
@@ -126,12 +134,11 @@ class Placement:
 
     @cached_property
     def _weight_bytes(self) -> float:
-        if self.spec.backend == "triton":
-            tensors, whole = self.source.tensors.values(), 8 * self._item_bytes
-            sizes = (math.prod(t.shape) * TRITON_BITS.get(t.dtype, whole) for t in tensors)
+        if self.spec.backend != "torch":
+            widened = 32 if self.spec.backend == "native" else 8 * self._item_bytes
+            tensors, bits = self.source.tensors.values(), self.packed_bits
+            sizes = (math.prod(t.shape) * bits.get(t.dtype, widened) for t in tensors)
             return sum(sizes) / 8 / self.source.parameters
-        if self.spec.backend == "native":
-            return self.source.packed_bytes / self.source.parameters
         if self.source.quantised and not self.widened:
             return self.source.stored_bytes / self.source.parameters
         return self._item_bytes
@@ -152,7 +159,7 @@ class HeadPlacement(Placement):
     source: Head
 
     @property
-    def bound(self) -> None:
+    def limits(self) -> None:
         return None
 
     @property

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import cast
 
 from specrouter.models.arrays import NEVER, namespace
-from specrouter.models.bound import Bound
 from specrouter.models.bridge import Bridge
-from specrouter.models.executor import Array, DeviceExecutor, Executor, Span
+from specrouter.models.executor import Array, Executor, Span
 from specrouter.models.heads.head import Head
+from specrouter.models.local_limits import LocalLimits
 from specrouter.models.placement import Placement, whole_copies
 from specrouter.models.pool_file import PoolSpec
 from specrouter.models.sources.source import Source
@@ -32,22 +30,26 @@ class Model:
         source = self.placement.source
         return source if isinstance(source, Head) else None
 
-    def forward(self, spans: Sequence[Span], tokens: Array = None) -> Array:
-        """`tokens` are only for a `DeviceExecutor`."""
-        own, forward = self.placement.source.architecture.vocabulary, self.executor.forward
-        if tokens is not None:
-            tokens = tokens.clamp(max=own - 1) if own < self.vocabulary else tokens
-            forward = partial(cast(DeviceExecutor, self.executor).forward, tokens=tokens)
-        if own >= self.vocabulary and not self.bridge:
+    def forward(self, spans: Sequence[Span]) -> Array:
+        size, forward = self.placement.source.architecture.vocabulary, self.executor.forward
+        if size >= self.vocabulary and not self.bridge:
             return forward(spans)[:, : self.vocabulary]
-        known = [s._replace(tokens=[min(token, own - 1) for token in s.tokens]) for s in spans]
+        known = [s._replace(tokens=[min(token, size - 1) for token in s.tokens]) for s in spans]
         logits = forward(known)
         if self.bridge:
-            return self.bridge.carry(logits)
+            return self.bridge.carry(logits[_picked_rows(spans)])
         xp, shape = namespace(logits), (len(logits), self.vocabulary)
         widened = xp.full(shape, NEVER, dtype=logits.dtype, device=logits.device)
-        widened[:, :own] = logits
+        widened[:, :size] = logits
         return widened
+
+
+def _picked_rows(spans: Sequence[Span]) -> list[int]:
+    rows, first = [], 0
+    for span in spans:
+        rows += [first + row for row in span.picked or range(span.wanted)]
+        first += span.wanted
+    return rows
 
 
 @dataclass(eq=False)
@@ -60,7 +62,7 @@ class Pool:
     pages: int  # Of KV, for each model that has its own.
     context: int
     machine: str  # What its latencies depend on.
-    bounds: dict[str, Bound]  # Of the models that keep near pages apart.
+    local_limits: dict[str, LocalLimits]  # Of the models that keep local pages apart.
 
     @property
     def target(self) -> str:
@@ -79,6 +81,12 @@ class Pool:
             return not model.head.has_kv if model.head else model.placement.spec.from_target
 
         return {name: self.target if borrows(m) else name for name, m in self.models.items()}
+
+    @property
+    def excerptable(self) -> dict[str, int]:
+        """The drafters that can read an excerpt, having KV of their own, with their contexts."""
+        owners = set(self.kv_owners.values()) - {self.target}
+        return {name: model.context for name, model in self.models.items() if name in owners}
 
     @property
     def heads(self) -> dict[str, list[str]]:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from specrouter.errors import SetupError
 from specrouter.files import read_text, shipped
+from specrouter.models.sources import hub
 from specrouter.models.sources.gguf.locating import is_gguf, short_name
 from specrouter.names import RESERVED
 
@@ -17,8 +18,6 @@ VERSION = 1
 DEFAULT_POOL = "smollm2"
 BACKENDS = ("auto", "native", "triton", "torch")
 QUANTIZATIONS = ("none", "int8", "int6", "int4")
-
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@.+)?")
 
 # Each key's type, or the words that it may be.
 _Keys = dict[str, type | tuple[str, ...]]
@@ -44,9 +43,9 @@ _DRAFTER_KEYS: _Keys = {
     "layers": int,
 }
 _KINDS = {
-    int: "a whole number",
+    int: "a whole number, with no quotes",
     str: "text in quotes",
-    bool: "true or false",
+    bool: "true or false, with no quotes",
     dict: "one table, written [target]",
     list: "a list of tables, each written [[drafters]]",
 }
@@ -55,7 +54,7 @@ _KINDS = {
 @dataclass(frozen=True)
 class ModelSpec:
     name: str
-    model: str  # A hub id, with @revision if wanted, a folder, a GGUF file or owner/repo:TYPE.
+    model: str  # A hub id, with @revision if wanted, a folder, a GGUF file or name:tag.
     quantization: str = "none"  # For a drafter, "auto" is whatever makes it fastest.
     backend: str = "auto"
     device: str = "auto"  # Or a torch device, or several joined by commas to spread it over them.
@@ -129,7 +128,7 @@ def _is_model(name: str) -> bool:
     path = Path(name).expanduser()
     if name.lower() in shipped_pools() or name.lower().endswith(".toml"):
         return False
-    return is_gguf(name) or path.is_dir() or (not path.exists() and bool(_HUB_ID.fullmatch(name)))
+    return is_gguf(name) or path.is_dir() or (not path.exists() and bool(hub.ID.fullmatch(name)))
 
 
 def _find(pool: str) -> Path:
@@ -140,15 +139,14 @@ def _find(pool: str) -> Path:
         return Path(pool).expanduser()
     raise SetupError(
         f"no pool or pool file named {pool!r}: use {', '.join(known)}, a TOML file's path, "
-        "or a model: a GGUF file, a folder or a hub id"
+        "or a model: a GGUF file, a folder, a hub id or Ollama's name:tag"
     )
 
 
 def _default_name(model: str) -> str:
-    if is_gguf(model):
-        return short_name(model)
-    folder = Path(model).expanduser()
-    return folder.resolve().name if folder.is_dir() else Path(model.partition("@")[0]).name
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder.resolve().name
+    return short_name(model) if is_gguf(model) else Path(model.partition("@")[0]).name
 
 
 class _Reader:
@@ -160,7 +158,10 @@ class _Reader:
         try:
             document = tomllib.loads(self._text)
         except tomllib.TOMLDecodeError as error:
-            self._fail(f"not valid TOML: {error}")
+            # The line is quoted, since its fault may be a character that looks like another.
+            place, lines = re.search(r"at line (\d+)", str(error)), self._text.split("\n")
+            quoted = f": {lines[int(place[1]) - 1].strip()!a:.100}" if place else ""
+            self._fail(f"not valid TOML: {error}{quoted}")
         version = document.get("version", VERSION)
         if type(version) is int and version != VERSION:
             self._fail(f"format version {version!r} is not {VERSION}; upgrade SpecRouter")
@@ -224,8 +225,10 @@ class _Reader:
                 if str(value).strip().lower() not in allowed:
                     self._fail(f"{key} is {value!r}; use {', '.join(allowed)}", written, str(value))
                 value = str(value).strip().lower()
-            elif type(value) is not allowed or value == "":
-                self._fail(f"{key} must be {_KINDS[allowed]}", written)
+            elif type(value) is not allowed:
+                self._fail(f"{key} must be {_KINDS[allowed]}", written, str(value))
+            elif value == "":
+                self._fail(f"{key} is empty; give it a value, or leave it out", written, '""')
             checked[key] = value
         return checked
 

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from specrouter.models.architecture import Architecture, Attention, Block, Branch, GatedMlp, Layer
+from specrouter.models.architecture import Architecture, Block, Layer, ResidualBranch
 from specrouter.models.families import llama
 from specrouter.models.families.rope import rope_of
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.feed_forward import GatedMlp
 
 
 def complete(outline: Architecture, config: Any) -> Architecture:
@@ -13,7 +15,7 @@ def complete(outline: Architecture, config: Any) -> Architecture:
         return replace(outline, gap="it caps its attention's scores")
     mlp = GatedMlp("mlp", config.intermediate_size, config.hidden_activation)
     layers = (
-        Layer(blocks(mixer, Branch("pre_feedforward_layernorm", mlp)))
+        Layer(blocks(mixer, ResidualBranch("pre_feedforward_layernorm", mlp)))
         for mixer in mixers(outline, config, config.query_pre_attn_scalar**-0.5)
     )
     return replace(with_layers(outline, config, list(layers)), norm_offset=1.0)
@@ -27,8 +29,8 @@ def mixers(outline: Architecture, config: Any, scale: float) -> list[Attention]:
     ]
 
 
-def blocks(mixer: Attention, *feed_forward: Branch) -> tuple[Block, ...]:
-    first = Block((Branch("input_layernorm", mixer),), "post_attention_layernorm")
+def blocks(mixer: Attention, *feed_forward: ResidualBranch) -> tuple[Block, ...]:
+    first = Block((ResidualBranch("input_layernorm", mixer),), "post_attention_layernorm")
     return first, Block(feed_forward, "post_feedforward_layernorm")
 
 

@@ -3,33 +3,27 @@
 from dataclasses import replace
 from typing import Any
 
-from specrouter.models.architecture import (
-    Architecture,
-    Attention,
-    Block,
-    Branch,
-    Experts,
-    GatedMlp,
-    Layer,
-    LayerInput,
-)
+from specrouter.models.architecture import Architecture, Block, Layer, ResidualBranch
 from specrouter.models.families import gemma3
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.feed_forward import Experts, GatedMlp, LayerInput
 
 
 def complete(outline: Architecture, config: Any) -> Architecture:
     kinds, activation = config.layer_types, config.hidden_activation
-    own = len(kinds) - config.num_kv_shared_layers
-    latest = {kind: index for index, kind in enumerate(kinds[:own])}
+    first_shared = len(kinds) - config.num_kv_shared_layers
+    latest = {kind: index for index, kind in enumerate(kinds[:first_shared])}
 
     def layer(index: int, mixer: Attention) -> Layer:
         mixer = replace(
             mixer,
-            reads=None if index < own else latest[kinds[index]],
+            reads=None if index < first_shared else latest[kinds[index]],
             keys_are_values=config.attention_k_eq_v and not mixer.window,
             normalised_values=True,
         )
-        inner = config.intermediate_size * (1 + (config.use_double_wide_mlp and index >= own))
-        branches = [Branch("pre_feedforward_layernorm", GatedMlp("mlp", inner, activation))]
+        doubled = config.use_double_wide_mlp and index >= first_shared
+        inner = config.intermediate_size * (1 + doubled)
+        branches = [ResidualBranch("pre_feedforward_layernorm", GatedMlp("mlp", inner, activation))]
         if getattr(config, "enable_moe_block", False):
             branches = [
                 replace(branches[0], after="post_feedforward_layernorm_1"),
@@ -37,7 +31,7 @@ def complete(outline: Architecture, config: Any) -> Architecture:
             ]
         blocks = gemma3.blocks(mixer, *branches)
         if width := getattr(config, "hidden_size_per_layer_input", 0):
-            branch = Branch("", LayerInput(width, activation))
+            branch = ResidualBranch("", LayerInput(width, activation))
             blocks += (Block((branch,), "post_per_layer_input_norm"),)
         return Layer(blocks, "layer_scalar")
 
@@ -45,7 +39,7 @@ def complete(outline: Architecture, config: Any) -> Architecture:
     return gemma3.with_layers(outline, config, [layer(*each) for each in enumerate(mixers)])
 
 
-def _experts(config: Any) -> Branch:
+def _experts(config: Any) -> ResidualBranch:
     experts = Experts(
         GatedMlp("experts", config.moe_intermediate_size, config.hidden_activation),
         "router.proj",
@@ -54,4 +48,4 @@ def _experts(config: Any) -> Branch:
         router_norm="router.scale",
         scales="router.per_expert_scale",
     )
-    return Branch("pre_feedforward_layernorm_2", experts, "post_feedforward_layernorm_2")
+    return ResidualBranch("pre_feedforward_layernorm_2", experts, "post_feedforward_layernorm_2")

@@ -1,21 +1,23 @@
 """The shapes of any model that can be rolled back, and why any other cannot run."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from specrouter.errors import SetupError
-from specrouter.models.architecture import Architecture, Attention, Block, Branch, Layer
+from specrouter.models.architecture import Architecture, Block, Layer, ResidualBranch
+from specrouter.models.parts.attention import Attention
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _RECURRENT = {"linear_attention", "mamba", "conv", "hybrid", "recurrent"}
 
 
-def outline(name: str, whole: Any, recurrent: bool = False) -> Architecture:
-    """With `recurrent`, the caller will replace the layers that have no attention."""
+def outline(name: str, whole: Any, replaced: Iterable[str] = ()) -> Architecture:
+    """Every layer has attention alone, even those of the types that the caller will replace."""
     config = whole.get_text_config()
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
-    _refuse(name, whole, set() if recurrent else set(kinds or ()) - _ATTENTION)
+    _refuse(name, whole, set(kinds or ()).difference(_ATTENTION, replaced))
     layers = tuple(
-        Layer((Block((Branch("", _attention(config.per_layer_config[index], kind)),)),))
+        Layer((Block((ResidualBranch("", _attention(config.per_layer_config[index], kind)),)),))
         for index, kind in enumerate(kinds or ["sliding_attention"] * config.num_hidden_layers)
     )
     return Architecture(

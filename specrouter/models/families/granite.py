@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from specrouter.models.architecture import Architecture, Experts, GatedMlp
+from specrouter.models.architecture import Architecture
 from specrouter.models.families import llama
+from specrouter.models.parts.feed_forward import Experts, GatedMlp
 
 
 def complete(outline: Architecture, config: Any) -> Architecture:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from specrouter.errors import SetupError
 from specrouter.models.architecture import Architecture
 from specrouter.models.families import (
     gemma3,
@@ -29,9 +30,15 @@ _FAMILIES = {
 
 def describe(name: str, config: Any) -> Architecture:
     family = _FAMILIES.get(config.model_type)
-    outline = generic.outline(name, config, recurrent=family is qwen3_5)
+    outline = generic.outline(name, config, getattr(family, "LAYER_TYPES", ()))
     if not family:
         generic.check_paging(name, config)
         return outline
     complete: Architecture = family.complete(outline, config)
+    mixers = complete.mixers.values()
+    if any(mixer.window for mixer in mixers) and any(mixer.state for mixer in mixers):
+        raise SetupError(
+            f"{name} has both sliding-window and recurrent layers, which cannot be rolled back "
+            "together; choose a model with only one of the two"
+        )
     return complete

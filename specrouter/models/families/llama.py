@@ -4,17 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from specrouter.models.architecture import (
-    Architecture,
-    Attention,
-    Block,
-    Branch,
-    DeltaNet,
-    Experts,
-    GatedMlp,
-    Layer,
-)
+from specrouter.models.architecture import Architecture, Block, Layer, ResidualBranch
 from specrouter.models.families.rope import rope_of
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.feed_forward import GatedMlp
+from specrouter.models.parts.part import Mixer, Part
 
 
 def complete(outline: Architecture, config: Any) -> Architecture:
@@ -31,9 +25,9 @@ def mlp(config: Any) -> GatedMlp:
     return GatedMlp("mlp", config.intermediate_size, config.hidden_act)
 
 
-def layer(mixer: Attention | DeltaNet, *feed_forward: GatedMlp | Experts) -> Layer:
-    second = tuple(Branch("post_attention_layernorm", part) for part in feed_forward)
-    return Layer((Block((Branch("input_layernorm", mixer),)), Block(second)))
+def layer(mixer: Mixer, *feed_forward: Part) -> Layer:
+    second = tuple(ResidualBranch("post_attention_layernorm", part) for part in feed_forward)
+    return Layer((Block((ResidualBranch("input_layernorm", mixer),)), Block(second)))
 
 
 def with_layers(

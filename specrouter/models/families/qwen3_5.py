@@ -3,8 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from specrouter.models.architecture import Architecture, DeltaNet, Experts, GatedMlp
+from specrouter.models.architecture import Architecture
 from specrouter.models.families import llama, qwen3_moe
+from specrouter.models.parts.delta_net import DeltaNet
+from specrouter.models.parts.feed_forward import Experts, GatedMlp
+
+LAYER_TYPES = ["linear_attention"]  # Beside those of attention.
 
 
 def complete(outline: Architecture, config: Any) -> Architecture:

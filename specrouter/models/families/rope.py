@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from specrouter.models.architecture import Rope
+from specrouter.models.parts.attention import Rope
 
 
 def rope_of(config: Any, dim: int, layer_type: str | None = None) -> Rope:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from specrouter.errors import SetupError
-from specrouter.models.architecture import Attention, Block, Layer
+from specrouter.models.architecture import Layer
 from specrouter.models.arrays import beside, namespace
 from specrouter.models.executor import Array
 from specrouter.models.families import gemma4, generic
 from specrouter.models.heads.head import EMBEDDING, OUTPUT, Head, Pieces, Rows, side_by_side
+from specrouter.models.parts.attention import Attention
 from specrouter.models.sources.source import Source
 
 _CLUSTERS = "masked_embedding.centroids"
@@ -34,9 +35,9 @@ class Assistant(Head):
         text = whole.get_text_config()
         self._require("vocabulary", text.vocab_size, shape.vocabulary)
         text.num_kv_shared_layers = 0  # They are the target's, as `_reading` says.
-        own = gemma4.complete(generic.outline(name, text), text)
-        layers = tuple(map(self._reading, own.layers))
-        self.architecture = replace(own, layers=layers, context=shape.context)
+        described = gemma4.complete(generic.outline(name, text), text)
+        layers = tuple(map(self._reading, described.layers))
+        self.architecture = replace(described, layers=layers, context=shape.context)
         # Its table serves only as its output matrix.
         table = f"{OUTPUT}.weight" * whole.tie_word_embeddings
         self._open(lambda stored: table if stored == f"{EMBEDDING}.weight" else stored)
@@ -53,8 +54,8 @@ class Assistant(Head):
         depths = iter(rows.depths)
         spans = []
         for span in rows.spans:
-            own = zip(span.positions, islice(depths, len(span.tokens)), strict=True)
-            spans.append(span._replace(positions=[max(0, p - depth - 1) for p, depth in own]))
+            places = zip(span.positions, islice(depths, len(span.tokens)), strict=True)
+            spans.append(span._replace(positions=[max(0, p - depth - 1) for p, depth in places]))
         stream = pieces.multiply("pre_projection", side_by_side(pieces.embed(rows.tokens), states))
         for index in range(len(self.architecture.layers)):
             stream = self._layer(pieces, index, rows._replace(spans=spans), stream)
@@ -71,23 +72,22 @@ class Assistant(Head):
         scores = beside(pieces.multiply(_CLUSTERS, hidden), self._clusters)
         best = np.argpartition(-scores, self._chosen - 1)[:, : self._chosen]
         tokens = beside(self._clusters[best].reshape(len(hidden), -1), logits)
-        kept = [row[own] for row, own in zip(logits, tokens, strict=True)]
+        kept = [row[allowed] for row, allowed in zip(logits, tokens, strict=True)]
         return self._widened(namespace(logits).stack(kept), tokens)
 
     def _reading(self, layer: Layer) -> Layer:
         """The layer, on the KV of the target's last one of its kind."""
-        own, layers = layer.mixer, enumerate(self.target.architecture.layers)
-        alike = {i: m for i, each in layers if (m := each.mixer).kept and m.is_near == own.is_near}
+        attention, mixers = layer.mixer, self.target.architecture.mixers
+        assert isinstance(attention, Attention)
+        alike = {i: m for i, m in mixers.items() if m.kept and m.is_local == attention.is_local}
         if not alike:
             raise SetupError(
                 f"{self.name} does not fit {self.target.name}, which lacks a kind of layer"
             )
         theirs = alike[max(alike)]
-        assert isinstance(own, Attention) and isinstance(theirs, Attention)
-        self._require("size of key", own.head_dim, theirs.head_dim)
+        assert isinstance(theirs, Attention)
+        self._require("size of key", attention.head_dim, theirs.head_dim)
         # The target's window holds the row's own position too.
-        window = max(1, theirs.window - 1) * theirs.is_near
-        mixer = replace(own, kv_heads=theirs.kv_heads, window=window, reads=max(alike))
-        first, *others = layer.blocks
-        block = Block((replace(first.branches[0], part=mixer),), first.after)
-        return replace(layer, blocks=(block, *others))
+        window = max(1, theirs.window - 1) * theirs.is_local
+        mixer = replace(attention, kv_heads=theirs.kv_heads, window=window, reads=max(alike))
+        return layer.with_mixer(mixer)

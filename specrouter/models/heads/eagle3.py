@@ -12,6 +12,7 @@ from specrouter.errors import SetupError
 from specrouter.models.executor import Array
 from specrouter.models.families.known import describe
 from specrouter.models.heads.head import EMBEDDING, OUTPUT, Head, Pieces, Rows, side_by_side
+from specrouter.models.parts.attention import Attention
 from specrouter.models.sources.source import Source
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -29,12 +30,18 @@ class Eagle3(Head):
         super().__init__(name, folder, target)
         shape, settings = target.architecture, config.get("transformer_layer_config", config)
         plain = {"model_type": "llama", **settings, "layer_types": None, "sliding_window": None}
-        own = describe(name, AutoConfig.for_model(**plain))
-        if own.gap or len(own.layers) != 1:
+        described = describe(name, AutoConfig.for_model(**plain))
+        if described.gap or len(described.layers) != 1:
             raise SetupError(f"{name} must have one layer, like Llama's; choose another head")
-        self._require("width", config.get("target_hidden_size") or own.width, shape.width)
-        self._require("vocabulary", own.vocabulary, shape.vocabulary)
-        self.architecture, self.guess_width = replace(own, context=shape.context), own.width
+        self._require("width", config.get("target_hidden_size") or described.width, shape.width)
+        self._require("vocabulary", described.vocabulary, shape.vocabulary)
+        [layer] = described.layers
+        assert isinstance(layer.mixer, Attention)
+        # It attends to a token's embedding and a state, side by side.
+        self._attention = replace(layer.mixer, input_width=2 * described.width)
+        layers = (layer.with_mixer(self._attention),)
+        self.architecture = replace(described, layers=layers, context=shape.context)
+        self.guess_width = described.width
         self.taps = _taps(config, len(shape.layers))
         if not all(0 <= tap < len(shape.layers) for tap in self.taps):
             self._require("number of layers", f"over {max(map(abs, self.taps))}", len(shape.layers))
@@ -72,7 +79,7 @@ class Eagle3(Head):
         tokens = self._norm(pieces, "model.layers.0.input_layernorm", pieces.embed(rows.tokens))
         normed = self._norm(pieces, "model.layers.0.hidden_norm", states)
         stream = (normed if self._normed_residual else states)[rows.wanted]
-        stream = stream + pieces.part(0, layer.mixer, side_by_side(tokens, normed), rows.spans)
+        stream = stream + pieces.part(0, self._attention, side_by_side(tokens, normed), rows.spans)
         stream = stream + self._block(pieces, 0, layer.blocks[1], rows, stream)
         hidden = self._norm(pieces, "norm", stream)
         return hidden, hidden if self._normed_guess else stream
@@ -92,7 +99,7 @@ def _taps(config: dict[str, Any], layers: int) -> tuple[int, ...]:
 
 
 def _renamed(stored: str) -> str:
-    own = re.sub(r"^midlayer\.", "layers.0.", stored.removeprefix("model."))
-    if own.startswith(("layers.", "embed_tokens.")):
-        return f"model.{own}"
-    return "" if own.startswith(("t2d", "verifier_")) else own
+    name = re.sub(r"^midlayer\.", "layers.0.", stored.removeprefix("model."))
+    if name.startswith(("layers.", "embed_tokens.")):
+        return f"model.{name}"
+    return "" if name.startswith(("t2d", "verifier_")) else name

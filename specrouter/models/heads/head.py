@@ -6,14 +6,18 @@ own guess, from its row before.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from specrouter.errors import SetupError
-from specrouter.models.architecture import Architecture, Attention, Block
+from specrouter.models.architecture import Block
 from specrouter.models.arrays import beside, namespace
 from specrouter.models.executor import Array, Span
+from specrouter.models.lowering import layer_of
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.part import Part
+from specrouter.models.parts.tensors import Tensors
 from specrouter.models.sources import hub
 from specrouter.models.sources.safetensors import Safetensors, weight_files
 from specrouter.models.sources.source import FLOATS, Source
@@ -44,7 +48,7 @@ class Pieces(Protocol):
     def score(self, module: str, rows: Array, texts: Sequence[Sequence[int]]) -> Array:
         """A product whose outputs are the target's tokens. Each row's text is as in `Span`."""
 
-    def part(self, layer: int, part: Any, rows: Array, spans: Sequence[Span]) -> Array:
+    def part(self, layer: int, part: Part, rows: Array, spans: Sequence[Span]) -> Array:
         """Attention gives only the wanted rows."""
 
 
@@ -68,7 +72,7 @@ class Head(Safetensors):
     @property
     def has_kv(self) -> bool:
         """With KV of its own, it needs the state of every position, and else only the last."""
-        return any(layer.mixer.kept for layer in self.architecture.layers)
+        return any(mixer.kept for mixer in self.architecture.mixers.values())
 
     @property
     def state_width(self) -> int:
@@ -99,6 +103,11 @@ class Head(Safetensors):
     ) -> Array:
         return pieces.score(OUTPUT, hidden, texts)
 
+    def lowered_parts(self) -> Iterator[tuple[int, Part, Tensors]]:
+        """Each with its layer. Look them up by identity: a hash takes in all of a rope's angles."""
+        for index, layer in enumerate(self.architecture.layers):
+            yield from ((index, part, part.tensors(layer_of(self, index))) for part in layer.parts)
+
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self.tensors
 
@@ -106,7 +115,7 @@ class Head(Safetensors):
         """Lists its tensors. `rename` gives "" for those that it does not use."""
 
         def names(stored: Collection[str]) -> dict[str, str]:
-            return {own: name for name in stored if (own := rename(name))}
+            return {renamed: name for name in stored if (renamed := rename(name))}
 
         for path in (files := files or weight_files(self.folder)):
             if not path.is_file():
@@ -120,15 +129,17 @@ class Head(Safetensors):
                 f"{self.name} has {min(others)} weights; a head's must be 16 or 32 bits"
             )
 
-    def _require(self, what: str, own: object, targets: object) -> None:
-        if own != targets:
+    def _require(self, what: str, needed: object, targets: object) -> None:
+        if needed != targets:
             raise SetupError(
                 f"{self.name} does not fit {self.target.name}: it is for a model whose {what} is "
-                f"{own}, not {targets}; choose a head that was made for the target"
+                f"{needed}, not {targets}; choose a head that was made for the target"
             )
 
     def _norm(self, pieces: Pieces, module: str, rows: Array) -> Array:
-        return rms_norm(rows, pieces.tensor(f"{module}.weight"), self.architecture)
+        shape, gains = self.architecture, pieces.tensor(f"{module}.weight")
+        squares = (rows * rows).sum(-1)[..., None] / rows.shape[-1]
+        return rows * (squares + shape.norm_epsilon) ** -0.5 * (gains + shape.norm_offset)
 
     def _layer(self, pieces: Pieces, index: int, rows: Rows, stream: Array) -> Array:
         """Gives the wanted rows."""
@@ -159,11 +170,6 @@ class Head(Safetensors):
             whole[row] = logits[row].min() - _BELOW
             whole[row][beside(tokens[row] if tokens.ndim > 1 else tokens, logits)] = logits[row]
         return whole
-
-
-def rms_norm(rows: Array, gains: Array, shape: Architecture) -> Array:
-    squares = (rows * rows).sum(-1)[..., None] / rows.shape[-1]
-    return rows * (squares + shape.norm_epsilon) ** -0.5 * (gains + shape.norm_offset)
 
 
 def side_by_side(*parts: Array) -> Array:

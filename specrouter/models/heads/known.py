@@ -49,8 +49,8 @@ def with_own_head(spec: PoolSpec, target: Source) -> tuple[PoolSpec, dict[str, S
     except SetupError as error:
         log.warning("Leaving out %s: %s", _OWN, error)
         return spec, {}
-    own = ModelSpec(_OWN, name, "auto", automatic=True)
-    return replace(spec, drafters=(own, *spec.drafters)), {name: head}
+    drafter = ModelSpec(_OWN, name, "auto", automatic=True)
+    return replace(spec, drafters=(drafter, *spec.drafters)), {name: head}
 
 
 def _config(name: str) -> dict[str, Any]:

@@ -30,11 +30,11 @@ _NAMES = {  # Its authors', and then vLLM's.
 class Medusa(Head):
     def __init__(self, name: str, folder: Path, target: Source, config: dict[str, Any]) -> None:
         super().__init__(name, folder, target)
-        shape, own = target.architecture, folder / _FILE
+        shape, authors_file = target.architecture, folder / _FILE
         self.architecture = replace(shape, layers=())
-        if not any(path.is_file() for path in (own, *weight_files(folder))):
-            hub.fetch_file(name, own, folder)
-        self._open(_renamed, [own] if own.is_file() else ())
+        if not any(path.is_file() for path in (authors_file, *weight_files(folder))):
+            hub.fetch_file(name, authors_file, folder)
+        self._open(_renamed, [authors_file] if authors_file.is_file() else ())
         self.depth = len(self._numbered("blocks.{}.0"))
         if not self.depth:
             raise SetupError(f"{name} has none of Medusa's tensors; download it again")
@@ -72,16 +72,16 @@ class Medusa(Head):
         xp, heads = namespace(hidden), [min(depth, self.depth - 1) for depth in depths]
         found: dict[int, Array] = {}
         for head in set(heads):
-            own = [row for row, each in enumerate(heads) if each == head]
-            stream = hidden[own]
+            served = [row for row, each in enumerate(heads) if each == head]
+            stream = hidden[served]
             for module in self._blocks[head]:
                 half = pieces.multiply(module, stream) / 2
                 stream = stream + half * (1 + xp.tanh(half))  # SiLU, which cannot overflow.
             if self._tokens is None:
-                logits = pieces.score(self._outputs[head], stream, [texts[row] for row in own])
+                logits = pieces.score(self._outputs[head], stream, [texts[row] for row in served])
             else:
                 logits = self._widened(pieces.multiply(self._outputs[head], stream), self._tokens)
-            found |= dict(zip(own, logits, strict=True))
+            found |= dict(zip(served, logits, strict=True))
         return xp.stack([found[row] for row in range(len(heads))])
 
     def _numbered(self, pattern: str) -> list[str]:
@@ -90,5 +90,5 @@ class Medusa(Head):
 
 def _renamed(stored: str) -> str:
     bare = re.sub(r"^medusa_heads?\.", "", stored)
-    found = ((re.fullmatch(pattern, bare), own) for pattern, own in _NAMES.items())
-    return next((match.expand(own) for match, own in found if match), "")
+    found = ((re.fullmatch(pattern, bare), name) for pattern, name in _NAMES.items())
+    return next((match.expand(name) for match, name in found if match), "")

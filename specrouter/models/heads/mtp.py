@@ -1,5 +1,7 @@
 """The layer for multi-token prediction inside a Qwen 3.5 checkpoint."""
 
+from collections.abc import Container
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,8 +21,8 @@ class Mtp(Head):
         self._stored = layer
         self._refuse_quantised()
 
-    def rows(self, name: str) -> NDArray[np.uint8]:
-        return self._stored.rows(name)
+    def rows(self, name: str, types: Container[str]) -> NDArray[np.uint8]:
+        return self._stored.rows(name, types)
 
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
         return self._stored.floats(name, rows)

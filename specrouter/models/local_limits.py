@@ -12,24 +12,24 @@ _REPLAYED_PAGES = 8
 
 
 @dataclass(frozen=True)
-class Bound:
+class LocalLimits:
     window: int  # The widest of its layers', or 0 if they are recurrent.
-    seats: int = 1  # How many requests can each have all that they may need.
+    max_requests: int = 1  # How many requests can each have all that they may need.
 
     @property
     def quota(self) -> int:
-        """The most near pages that one request holds."""
+        """The most local pages that one request holds."""
         return (self.window + STRIDE) // PAGE_SIZE + 2 if self.window else _REPLAYED_PAGES
 
     @property
     def pages(self) -> int:
-        return self.seats * self.quota
+        return self.max_requests * self.quota
 
     @property
     def states(self) -> int:
         """A pass reads one and writes another. Those not in use hold cached prefixes."""
-        return 0 if self.window else 2 * self.seats
+        return 0 if self.window else 2 * self.max_requests
 
     def needs(self, pages: int) -> int:
-        """The near pages to set aside for a sequence of this many pages."""
+        """The local pages to set aside for a sequence of this many pages."""
         return min(pages, self.quota) if self.window or not pages else self.quota

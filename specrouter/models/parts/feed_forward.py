@@ -1,0 +1,89 @@
+"""The parts that read one position alone: MLPs, and experts made of them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from specrouter.models.parts.part import Needs, Part
+from specrouter.models.parts.tensors import Reader, Tensors
+
+# An MLP's first matrices and its last, as each kind of checkpoint names them.
+_NAMES = (
+    (["gate_up_proj"], "down_proj"),
+    (["input_linear"], "output_linear"),
+    (["gate_proj", "up_proj"], "down_proj"),
+)
+
+
+@dataclass(frozen=True)
+class GatedMlp(Part):
+    module: str  # Within its layer, as are all names here.
+    inner: int
+    activation: str
+    gate: str = ""  # A matrix with one output, which scales the result through a sigmoid.
+
+    def needs(self) -> Needs:
+        return Needs(self.inner, activation=self.activation)
+
+    def tensors(self, layer: Reader) -> Tensors:
+        stored = layer.within(self.module)
+        inputs, output = next((names for names in _NAMES if stored.has(names[0][0])), _NAMES[-1])
+        return Tensors(
+            stored.matrices(inputs, 2 * self.inner, layer.width),
+            stored.matrix(output, layer.width, self.inner),
+            self.gate and layer.matrix(self.gate, 1, layer.width),
+        )
+
+
+@dataclass(frozen=True)
+class Experts(Part):
+    """A row's best few, each weighed by its share of a softmax over the router's scores."""
+
+    each: GatedMlp  # Expert e is `each.module`.e.
+    router: str
+    count: int
+    chosen: int
+    normalised: bool = True  # Whether the chosen ones' shares add up to one.
+    router_norm: str = ""  # Its own gains, over √width, in place of its branch's norm.
+    scales: str = ""  # A factor for each expert.
+
+    scoring = "softmax"
+
+    def needs(self) -> Needs:
+        return self.each.needs()
+
+    def tensors(self, layer: Reader) -> Tensors:
+        scales, norm = np.ones(self.count, np.float32), np.empty(0, np.float32)
+        if self.scales:
+            scales = layer.vector(self.scales, self.count)
+        if self.router_norm:
+            norm = layer.vector(self.router_norm, layer.width) * layer.width**-0.5
+        mlps = (replace(self.each, module=f"{self.each.module}.{e}") for e in range(self.count))
+        return Tensors(
+            layer.matrices([self.router], self.count, layer.width),
+            vectors={"router_norm": norm, "scales": scales},
+            experts=[mlp.tensors(layer) for mlp in mlps],
+        )
+
+
+class SigmoidExperts(Experts):
+    """Each expert's share is the sigmoid of its score, whatever the others score."""
+
+    scoring = "sigmoid"
+
+
+@dataclass(frozen=True)
+class LayerInput(Part):
+    """Gates, by the stream, an embedding that the token has for this layer alone."""
+
+    width: int
+    activation: str
+
+    def needs(self) -> Needs:
+        return Needs(self.width, activation=self.activation)
+
+    def tensors(self, layer: Reader) -> Tensors:
+        return Tensors(
+            layer.matrices(["per_layer_input_gate"], self.width, layer.width),
+            layer.matrix("per_layer_projection", layer.width, self.width),
+        )
