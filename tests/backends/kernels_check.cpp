@@ -15,6 +15,7 @@ namespace {
 
 std::mt19937 generator(0);
 int faults = 0;
+constexpr int kOutputs = 37, kInputs = 512;
 
 void expect(bool holds, const char* what, int detail = 0) {
   if (!holds && faults++ < 20) std::printf("wrong: %s %d\n", what, detail);
@@ -26,22 +27,19 @@ std::vector<float> normals(size_t count) {
   return values;
 }
 
-// Random bytes, a span at a time, until they stand for numbers that no product can overflow.
-std::shared_ptr<Matrix> random_matrix(std::shared_ptr<Cpu> cpu, Format format, int outputs,
-                                      int inputs) {
-  if (format == Format::int6) {
-    return std::make_shared<Matrix>(*random_matrix(cpu, Format::float16, outputs, inputs), format);
-  }
+// Random bytes, a segment at a time, until they stand for numbers that no product can overflow.
+std::shared_ptr<Matrix> random_matrix(std::shared_ptr<Cpu> cpu, const FileType& type) {
+  Format format = type.format;
   bool quantised = format >= Format::int8;
-  size_t unit = quantised ? stored_bytes(format) : format == Format::float32 ? 4 : 2;
-  size_t row_bytes = unit * inputs / (quantised ? packing(format).span : 1);
-  std::vector<std::byte> bytes(outputs * row_bytes);
+  size_t unit = quantised ? type.bytes : type.bytes / kBlock;
+  size_t row_bytes = type.bytes * kInputs / packing(format).segment;
+  std::vector<std::byte> bytes(kOutputs * row_bytes);
   for (size_t at = 0; at < bytes.size();) {
     for (size_t i = 0; i < unit; ++i) bytes[at + i] = std::byte(generator());
     std::byte panel[512];
-    float weights[kLongSpan] = {};
+    float weights[kLongSegment] = {};
     if (quantised) {
-      repack(format, &bytes[at], {panel, 1, 0, 1});
+      repack(type, &bytes[at], {panel, 1, 0, 1});
       dequantise(format, {panel, 1, 0, 1}, weights);
     } else {
       bytes[at + unit - 1] = (bytes[at + unit - 1] & std::byte(0x87)) | std::byte(0x38);
@@ -51,14 +49,14 @@ std::shared_ptr<Matrix> random_matrix(std::shared_ptr<Cpu> cpu, Format format, i
     at += finite * unit;
   }
   std::vector<const std::byte*> rows;
-  for (int i = 0; i < outputs; ++i) rows.push_back(&bytes[i * row_bytes]);
-  return std::make_shared<Matrix>(cpu, rows, row_bytes, format, std::vector<float>());
+  for (int i = 0; i < kOutputs; ++i) rows.push_back(&bytes[i * row_bytes]);
+  return std::make_shared<Matrix>(cpu, rows, row_bytes, type, std::vector<float>());
 }
 
 // The inputs are whole numbers that reach 127 in every block, so that rounding leaves them alone.
-void check_product(std::shared_ptr<Cpu> cpu, Format format) {
-  constexpr int kOutputs = 37, kInputs = 512, kRows = 35;
-  auto matrix = random_matrix(cpu, format, kOutputs, kInputs);
+void check_product(std::shared_ptr<Matrix> matrix) {
+  constexpr int kRows = 35;
+  Format format = matrix->format();
   std::vector<float> x(kRows * kInputs), weights(kInputs);
   for (size_t i = 0; i < x.size(); ++i) x[i] = i % kBlock ? int(generator() % 255) - 127 : 127;
   std::vector<float> all = matrix->product(x);
@@ -82,34 +80,45 @@ void check_product(std::shared_ptr<Cpu> cpu, Format format) {
   }
 }
 
-void check_attention(const Kernels& kernels) {
-  constexpr int kDim = 80, kLength = 41, kPages[] = {2, 0, 1};
-  KvStore store(3, {2 * kPageSize * kDim});
+// Two chunks and a part, through pages out of order. Each query must also keep its bits alone.
+void check_attention(const Kernels& kernels, KvType type, double tolerance) {
+  constexpr int kDim = 80, kLength = 2 * kChunk + 41, kPages = kLength / kPageSize + 1, kCount = 7;
+  constexpr int kRoom = 3 * (kDim + kPartialExtra);
+  KvStore store(kPages, {KvPage{type, kDim}.bytes()});
+  std::vector<int> pages;
+  for (int page = 0; page < kPages; ++page) pages.push_back(kPages - 1 - page);
   auto keys = normals(kLength * kDim), values = normals(kLength * kDim);
   for (int p = 0; p < kLength; ++p) {
-    uint16_t* page = store.at(kPages[p / kPageSize], 0);
-    kernels.store(&keys[p * kDim], &values[p * kDim], kDim, page, p % kPageSize);
+    std::byte* page = store.at(pages[p / kPageSize], 0);
+    kernels.store(type, &keys[p * kDim], &values[p * kDim], kDim, page, p % kPageSize);
   }
-  std::vector<float> queries = normals(kQueryTile * kDim), out(queries.size()), scores(4096);
-  Attention a{};
-  a.head = store.at(0, 0);
-  a.page_stride = store.page_stride();
-  a.shared = 3, a.dim = kDim, a.count = kQueryTile, a.scale = 0.1f, a.scores = scores.data();
-  for (int q = 0; q < kQueryTile; ++q) {
-    a.pages[q] = kPages, a.queries[q] = &queries[q * kDim], a.out[q] = &out[q * kDim];
-    a.starts[q] = q, a.lengths[q] = kLength - 3 * q;
+  std::vector<float> numbers = normals(kCount * kDim), scratch = numbers, partials(kCount * kRoom);
+  std::vector<Query> queries;
+  for (int q = 0; q < kCount; ++q) {
+    queries.push_back({&numbers[q * kDim], pages.data(), 0, 45 * q, kLength - 31 * q,
+                       kLength + kChunk, &partials[q * kRoom]});
   }
+  Attention a{
+      store.at(0, 0), ptrdiff_t(store.page_bytes()), type, kDim, 0.1f, queries.data(), kCount, 0, 3,
+      scratch.data()};
   kernels.attend(a);
-  for (int q = 0; q < kQueryTile; ++q) {
+  for (const Query& query : queries) {
+    float out[kDim], alone[kDim];
+    int chunks = (query.end - 1) / kChunk - query.begin / kChunk + 1;
+    kernels.merge(query.partials, chunks, kDim, out);
+    a.queries = &query, a.count = 1;
+    kernels.attend(a);
+    kernels.merge(query.partials, chunks, kDim, alone);
+    expect(!std::memcmp(out, alone, sizeof out), "a query's bits", query.begin);
     double mixed[kDim] = {}, total = 0;
-    for (int p = a.starts[q]; p < a.lengths[q]; ++p) {
+    for (int p = query.begin; p < query.end; ++p) {
       double score = 0;
-      for (int d = 0; d < kDim; ++d) score += a.scale * a.queries[q][d] * keys[p * kDim + d];
+      for (int d = 0; d < kDim; ++d) score += a.scale * query.numbers[d] * keys[p * kDim + d];
       total += std::exp(score);
       for (int d = 0; d < kDim; ++d) mixed[d] += std::exp(score) * values[p * kDim + d];
     }
     for (int d = 0; d < kDim; ++d) {
-      expect(std::abs(a.out[q][d] - mixed[d] / total) < 2e-3, "attention", q);  // KV is float16.
+      expect(std::abs(out[d] - mixed[d] / total) < tolerance, "attention", query.begin);
     }
   }
 }
@@ -163,8 +172,10 @@ void check_recurrence(const Kernels& kernels) {
 int main() {
   for (const std::string& name : instruction_sets()) {
     auto cpu = std::make_shared<Cpu>(2, name);
-    for (int format = 0; format <= int(kLastFormat); ++format) check_product(cpu, Format(format));
-    check_attention(cpu->kernels);
+    for (const FileType& type : file_types()) check_product(random_matrix(cpu, type));
+    check_product(std::make_shared<Matrix>(*random_matrix(cpu, file_type("F16")), Format::int6));
+    check_attention(cpu->kernels, KvType::int16, 2e-4);
+    check_attention(cpu->kernels, KvType::int8, 1e-2);
     check_rows(cpu->kernels);
     check_recurrence(cpu->kernels);
     std::printf("%s\n", name.c_str());

@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 
 from specrouter.backends.native import _core
 from specrouter.backends.native.executor import NativeExecutor, open_cpu
-from specrouter.backends.native.weights import FORMATS
 from specrouter.memo import Memo
 from specrouter.models.sources.gguf.source import Gguf
-from specrouter.models.sources.source import BLOCKS
+from specrouter.models.sources.source import FLOATS
 from tests import ggufs, tiny
-from tests.backends.test_native import CAPACITY, PAGES, TOKENS, error, every_set, stock
+from tests.backends.logits import CAPACITY, PAGES, TOKENS, error, every_set, stock
 
-every_type = pytest.mark.parametrize("dtype", ggufs.TYPES)
+TYPES = list(_core.PACKED_BITS)
+every_type = pytest.mark.parametrize("dtype", TYPES)
 
 
 def matrix(cpu, rows, dtype):
-    return _core.Matrix(cpu, [rows], _core.Format[FORMATS[dtype]], [])
+    return _core.Matrix(cpu, [rows], dtype, [])
 
 
 @every_set
@@ -39,7 +39,7 @@ def test_packed_weights_equal_the_gguf_packages_exactly(instruction_set, dtype):
 
 
 @every_set
-@pytest.mark.parametrize("dtype", BLOCKS)
+@pytest.mark.parametrize("dtype", [each for each in TYPES if each not in FLOATS])
 @pytest.mark.parametrize("usual", [None, 0xFF, 0x80, 0x7F, 0x00])
 def test_a_product_is_exact_even_at_the_extremes(instruction_set, dtype, usual):
     """The inputs need no rounding. With one `usual` byte, 16-bit sums are at their fullest."""
@@ -59,7 +59,7 @@ def test_a_product_is_exact_even_at_the_extremes(instruction_set, dtype, usual):
     assert (abs(errors) <= 2e-6 * abs(inputs) @ abs(weights).T).all()
 
 
-@pytest.fixture(scope="module", params=[*ggufs.TYPES[1:], "mixed", "IQ3_S"])
+@pytest.fixture(scope="module", params=[*TYPES[1:], "mixed", "IQ3_S"])
 def typed(request, tmp_path_factory):
     model, dtype = tiny.model(**ggufs.WIDE), request.param
     types = ggufs.mixed if dtype == "mixed" else lambda _: dtype
@@ -93,25 +93,31 @@ def test_each_type_agrees_with_transformers_and_keeps_its_bits(typed, instructio
 def test_a_copy_of_any_type_is_that_of_its_widened_weights(dtype):
     cpu, rows = open_cpu(2)[0], ggufs.random_rows(dtype, 40, 512)
     wide = np.float32(gguf.dequantize(rows, gguf.GGMLQuantizationType[dtype])).view(np.uint8)
-    own, other = (
+    packed, other = (
         each.quantise(_core.Format.int4)
         for each in (matrix(cpu, rows, dtype), matrix(cpu, wide, "F32"))
     )
-    assert [own.row(i) for i in range(40)] == [other.row(i) for i in range(40)]
+    assert [packed.row(i) for i in range(40)] == [other.row(i) for i in range(40)]
+
+
+@every_type
+def test_a_matrix_takes_the_bits_that_memory_is_planned_by(dtype):
+    packed = matrix(open_cpu(1)[0], ggufs.random_rows(dtype, 64, 512), dtype)
+    assert 8 * packed.bytes == 64 * 512 * _core.PACKED_BITS[dtype]
 
 
 @settings(max_examples=300)
 @given(
-    st.sampled_from(list(_core.Format)),
+    st.sampled_from([*TYPES, "IQ3_S"]),
     st.lists(st.integers(0, 40), min_size=1, max_size=3),
     st.sampled_from([0, 1, 2, 18, 20, 22, 24, 34, 64, 84, 110, 128, 136, 144, 176, 210]),
     st.integers(1, 9),
     st.integers(-2, 130),
 )
-def test_a_matrix_of_any_size_is_whole_or_refused(form, heights, unit, count, output):
+def test_a_matrix_of_any_size_is_whole_or_refused(dtype, heights, unit, count, output):
     parts = [np.ones((height, unit * count), np.uint8) for height in heights]
     try:
-        weights = _core.Matrix(open_cpu(1)[0], parts, form, []).row(output)
+        weights = _core.Matrix(open_cpu(1)[0], parts, dtype, []).row(output)
     except ValueError:
         return
     assert 0 <= output < sum(heights)

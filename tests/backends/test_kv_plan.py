@@ -40,29 +40,30 @@ def test_the_plan_is_what_the_torch_back_end_allocates(tmp_path, name):
     pool = tiny.pool_of(tiny.save(MODELS[name](), tmp_path / "m"), backend="torch")
     model = pool.models["m"]
     memory = model.executor.memory
-    held = [*memory.far.layers.values(), *memory.near.layers.values()]
+    held = [*memory.global_.layers.values(), *memory.local.layers.values()]
     held += [part for layer in memory._states.values() for part in layer]
-    planned = model.placement.memory_bytes(KvPlan(pool.pages, pool.bounds).capacity("m"))
+    planned = model.placement.memory_bytes(KvPlan(pool.pages, pool.local_limits).capacity("m"))
     assert planned == pytest.approx(sum(tensor.nbytes for tensor in held), rel=0.03)
 
 
 def test_a_window_keeps_only_itself_so_the_same_memory_holds_a_longer_context(tmp_path):
     tiny.save(tiny.family("gemma3", max_position_embeddings=10**5, sliding_window=64), tmp_path)
-    layer = 2 * 2 * 16 * 2  # Keys and values × heads × dim × bytes. One of its six has no window.
+    # Keys and values × heads × (dim × bytes + a scale). One of its six has no window.
+    layer = 2 * 2 * (16 * 2 + 4)
     memory = layer * (10**5 + 5 * 22 * 16)
     pool = tiny.pool_of(tmp_path, kv_memory=memory, max_model_len=10**5)
-    assert (pool.context, pool.bounds[pool.target].seats) == (10**5, 1)
+    assert (pool.context, pool.local_limits[pool.target].max_requests) == (10**5, 1)
     with pytest.raises(SetupError, match="too small for 100000 tokens"):
         tiny.pool_of(tmp_path, kv_memory=memory - 1, max_model_len=10**5)
     shared = tiny.pool_of(tmp_path, kv_memory=memory)
     assert shared.context > 3 * memory / (6 * layer)
-    assert shared.bounds[pool.target].seats > 16
+    assert shared.local_limits[pool.target].max_requests > 16
 
 
 def test_memory_too_small_for_one_window_keeps_a_shorter_context_whole(tmp_path):
     tiny.save(tiny.model("mistral", max_position_embeddings=10**4, sliding_window=4096), tmp_path)
-    pool = tiny.pool_of(tmp_path, kv_memory=3 * 128 * 1024)
-    assert (pool.context, pool.bounds) == (1024, {})
+    pool = tiny.pool_of(tmp_path, kv_memory=3 * 144 * 1024)
+    assert (pool.context, pool.local_limits) == (1024, {})
 
 
 def test_a_mixture_is_sized_by_the_experts_that_a_row_reads(tmp_path):

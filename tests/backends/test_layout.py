@@ -91,7 +91,7 @@ def test_a_drafter_is_quantised_only_where_that_makes_it_faster(checkpoints):
         (
             (8, 9),
             None,
-            {"distrusted": {("8b", "triton"): "it failed"}},
+            {"failed_checks": {("8b", "triton"): "it failed"}},
             ["triton int8 bfloat16", "torch none bfloat16"],
         ),
     ],
@@ -114,7 +114,7 @@ def test_triton_takes_one_gpu_and_its_drafters_need_no_torchao(checkpoints, monk
     copy = ModelSpec("copy", "8b", "int4", from_target=True)
     small, _ = lay_out(checkpoints, [40], copy, "8b", cards=able).placements
     assert (small.spec.backend, small.held_bytes) == ("triton", pytest.approx(4.22 * GB, rel=0.01))
-    failed = {"cards": able, "distrusted": {("1b", "triton"): "it failed"}}
+    failed = {"cards": able, "failed_checks": {("1b", "triton"): "it failed"}}
     small, _ = lay_out(checkpoints, [40], ModelSpec("1b", "1b", "int4"), "8b", **failed).placements
     assert (small.spec.backend, small.spec.quantization) == ("torch", "none")
     assert lay_out(checkpoints, [12, 12], "8b", cards=able).placements[0].spec.backend == "torch"

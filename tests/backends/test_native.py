@@ -9,30 +9,15 @@ from specrouter.backends.native import _core
 from specrouter.backends.native.executor import NativeExecutor, open_cpu
 from specrouter.backends.native.support import obstacle
 from specrouter.models.arrays import NEVER
-from specrouter.models.executor import Capacity, Near, Span
+from specrouter.models.executor import Local, Span
 from specrouter.models.sources.safetensors import Safetensors
 from tests import tiny
-
-every_set = pytest.mark.parametrize("instruction_set", _core.instruction_sets())
-TOKENS = np.random.default_rng(0).integers(tiny.VOCABULARY, size=150).tolist()
-CAPACITY = Capacity(32, 32, 4)
-PAGES = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
+from tests.backends.logits import CAPACITY, PAGES, TOKENS, as_kept, error, every_set, stock
 
 
 def load(folder, instruction_set, quantization="none", threads=2):
     cpu, _ = open_cpu(threads, instruction_set)
     return NativeExecutor.load(Safetensors(str(folder)), quantization, CAPACITY, cpu)
-
-
-def error(logits, expected, rows=1.0):
-    """The worst in the best share of the rows, relative to the spread of a row's logits."""
-    each = np.sqrt(((logits - expected) ** 2).mean(axis=1)) / expected.std(axis=1)
-    return np.quantile(each, rows)
-
-
-def stock(model, tokens):
-    with torch.inference_mode():
-        return model.float()(torch.tensor([tokens])).logits[0].numpy()
 
 
 @every_set
@@ -98,18 +83,20 @@ ODD_PARTS = {  # Each applies to the families that have that setting.
 @pytest.mark.parametrize("shape", ODD_SHAPES)
 @pytest.mark.parametrize("name", tiny.NATIVE_FAMILIES)
 def test_each_family_agrees_with_transformers_and_keeps_its_bits(tmp_path, name, shape):
-    own = {key: value for key, value in ODD_PARTS[shape].items() if tiny.FAMILIES[name][1].get(key)}
-    tiny.family(name, **ODD_SHAPES[shape] | own).half().save_pretrained(
+    parts = {
+        key: value for key, value in ODD_PARTS[shape].items() if tiny.FAMILIES[name][1].get(key)
+    }
+    tiny.family(name, **ODD_SHAPES[shape] | parts).half().save_pretrained(
         tmp_path, max_shard_size="100KB"
     )
     assert obstacle(Safetensors(str(tmp_path))) is None
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    as_kept, unrounded = tiny.as_kept(model, TOKENS), stock(model, TOKENS)
+    rounded, unrounded = as_kept(model, TOKENS), stock(model, TOKENS)
     for instruction_set in _core.instruction_sets():
         executor = load(tmp_path, instruction_set)
         logits = executor.forward([tiny.span(TOKENS, 0, 150, PAGES)])
         # At a near-tie, rounding sends a row to another expert.
-        assert error(logits, as_kept, 0.95 if "moe" in name else 1) < 0.005
+        assert error(logits, rounded, 0.95 if "moe" in name else 1) < 0.005
         if not name.endswith(("moe", "qwen3_5")):
             assert error(logits, unrounded) < 0.005
         singly = [executor.forward([tiny.span(TOKENS, p, p + 1, PAGES)]) for p in range(150)]
@@ -174,8 +161,8 @@ def test_a_row_has_the_same_bits_in_any_company(tmp_path, instruction_set, store
             mates = [
                 tiny.span(TOKENS[::-1], 0, rng.randint(1, 30), [p, p + 1], 0) for p in (20, 22)
             ]
-            own = tiny.span(TOKENS, start, end, pages, wanted)
-            logits = executors[threads].forward([*mates[: rng.randint(0, 1)], own, mates[1]])
+            span = tiny.span(TOKENS, start, end, pages, wanted)
+            logits = executors[threads].forward([*mates[: rng.randint(0, 1)], span, mates[1]])
             assert logits.tobytes() == alone[end - wanted : end].tobytes()
 
     check()
@@ -215,24 +202,24 @@ def test_indices_from_python_are_checked(folder, change, cause):
 
 
 @pytest.mark.parametrize(
-    ("near", "cause"),
+    ("local", "cause"),
     [
-        (Near([0, 32]), "near page is outside"),
-        (Near([0, -2]), "near page is outside"),
-        (Near([0, 1], fork=32), "near page is outside"),
-        (Near([0]), "past its near pages"),
-        (Near([0, 1], state=4), "state is outside"),
-        (Near([0, 1], into=4, settle=16), "state is outside"),
-        (Near([0, 1], state=0, base=21), "starts before its state"),
-        (Near([0, 1], base=16), "starts before its state"),
-        (Near([0, 1], into=0, settle=32), "must settle within"),
-        (Near([0, 1], state=0, into=0, settle=16), "into another place"),
+        (Local([0, 32]), "local page is outside"),
+        (Local([0, -2]), "local page is outside"),
+        (Local([0, 1], fork=32), "local page is outside"),
+        (Local([0]), "past its local pages"),
+        (Local([0, 1], state=4), "state is outside"),
+        (Local([0, 1], into=4, until=16), "state is outside"),
+        (Local([0, 1], state=0, base=21), "starts before its state"),
+        (Local([0, 1], base=16), "starts before its state"),
+        (Local([0, 1], into=0, until=32), "must end within"),
+        (Local([0, 1], state=0, into=0, until=16), "into another place"),
     ],
 )
-def test_a_recurrent_models_indices_are_checked(tmp_path, near, cause):
+def test_a_recurrent_models_indices_are_checked(tmp_path, local, cause):
     tiny.family("qwen3_5").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=cause):
-        load(tmp_path, None).forward([tiny.span(TOKENS, 20, 21, PAGES)._replace(near=near)])
+        load(tmp_path, None).forward([tiny.span(TOKENS, 20, 21, PAGES)._replace(local=local)])
 
 
 @every_set
@@ -249,13 +236,13 @@ def test_a_fork_has_the_bits_of_the_same_row_in_a_sequence(tmp_path, instruction
     tiny.model(**shape).save_pretrained(tmp_path)
     executor, places = load(tmp_path, instruction_set), [127, 128, 129, 131]
     alone = [executor.forward([tiny.span([*TOKENS[:p], 7], 0, p + 1, PAGES, 1)]) for p in places]
-    own = executor.forward([tiny.span(TOKENS, 0, 132, PAGES, 1)])
+    trunk = executor.forward([tiny.span(TOKENS, 0, 132, PAGES, 1)])
     forks = [
         Span([7], [p], [(20 + i) * 16 + p % 16], [*PAGES[: p // 16], 20 + i], 1, PAGES[p // 16])
         for i, p in enumerate(places)
     ]
     logits = executor.forward([tiny.span(TOKENS, 126, 132, PAGES, 1), *forks])
-    assert logits.tobytes() == np.concatenate([own, *alone]).tobytes()
+    assert logits.tobytes() == np.concatenate([trunk, *alone]).tobytes()
 
 
 @every_set
@@ -276,9 +263,63 @@ def test_a_span_with_a_text_is_scored_on_its_own_and_the_frequent_tokens(tmp_pat
     executor, span = load(tmp_path, instruction_set, "int6"), tiny.span(TOKENS, 0, 9, PAGES, 1)
     executor.frequent = 64
     texts = [], [1, 2, 3, 4, 200], [1, 2, 3, 4], [1, 2, 3, 200]
-    whole, own, common, foreign = executor.forward([span._replace(text=text) for text in texts])
+    whole, with_rare, common, foreign = executor.forward(
+        [span._replace(text=text) for text in texts]
+    )
     assert (whole > NEVER).all()
     assert (foreign == whole).all()
     assert (common == np.where(np.arange(len(whole)) < 64, whole, NEVER)).all()
-    assert (own[:64] == whole[:64]).all()
-    assert (own[200], own[100], own[257]) == (whole[200], NEVER, NEVER)
+    assert (with_rare[:64] == whole[:64]).all()
+    assert (with_rare[200], with_rare[100], with_rare[257]) == (whole[200], NEVER, NEVER)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5"])
+def test_pages_and_states_carry_a_text_to_another_executor(tmp_path, name):
+    tiny.save(tiny.family(name), tmp_path)
+    first, second = load(tmp_path, None), load(tmp_path, None)
+    first.forward([tiny.span(TOKENS, 0, 40, PAGES)._replace(local=Local(PAGES, into=1, until=32))])
+    moved = PAGES[::-1]
+    for kind in ("global_", "local"):
+        for source, copy in zip(PAGES[:3], moved, strict=False):
+            getattr(second.stores, kind).write(copy, getattr(first.stores, kind).read(source))
+    second.stores.states.write(3, memoryview(first.stores.states.read(1)))
+
+    def next_row(executor, pages, state):
+        local = Local(pages, state=state, base=32)
+        return executor.forward([tiny.span(TOKENS, 40, 41, pages)._replace(local=local)]).tobytes()
+
+    assert next_row(second, moved, 3) == next_row(first, PAGES, 1) != next_row(second, PAGES, 1)
+
+
+def test_a_page_that_is_read_or_written_is_checked(folder):
+    store = load(folder / "big", None).stores.global_
+    page = store.read(31)
+    assert len(page) == store.page_bytes
+    for index in (-1, 32):
+        with pytest.raises(ValueError, match="outside"):
+            store.read(index)
+        with pytest.raises(ValueError, match="outside"):
+            store.write(index, page)
+    with pytest.raises(ValueError, match="size of a page"):
+        store.write(0, page[1:])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_host_that_flushes_denormals_changes_no_bits(tmp_path, threads):
+    model = tiny.model().half()
+    model.model.embed_tokens.weight.data *= 1e-4  # To below float16's normal numbers.
+    model.save_pretrained(tmp_path)
+
+    def results():
+        executor = load(tmp_path, "portable", threads=threads)
+        table = executor.weights.whole("model.embed_tokens")
+        logits = executor.forward([tiny.span(TOKENS, 0, 150, PAGES)])
+        return logits.tobytes(), table.rows(TOKENS).tobytes()
+
+    expected = results()
+    try:
+        assert torch.set_flush_denormal(True)
+        assert results() == expected
+        assert np.float32(1e-30) * np.float32(1e-10) == 0  # The host still has its own mode.
+    finally:
+        torch.set_flush_denormal(False)

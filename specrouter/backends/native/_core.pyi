@@ -6,43 +6,52 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrouter.models.executor import Span
+from specrouter.models.parts.tensors import Vector
 
 _Rows: TypeAlias = NDArray[np.float32]
 
 PAGE_SIZE: int
+# The types that a file's weights may have, each with the bits of a weight once it is packed.
+PACKED_BITS: dict[str, float]
 
 def instruction_sets() -> list[str]: ...
 
-class Format(enum.Enum):
-    float32 = 0
-    bfloat16 = 1
-    float16 = 2
+class Format(enum.Enum):  # Those that weights can be rounded to.
     int8 = 3
     int6 = 4
     int4 = 5
-    q4_1 = 6
-    q5_0 = 7
-    q5_1 = 8
-    iq4_nl = 9
-    q2_k = 10
-    q3_k = 11
-    q4_k = 12
-    q5_k = 13
-    q6_k = 14
-    iq4_xs = 15
 
 class Cpu:
     def __init__(self, threads: int, instruction_set: str, /) -> None: ...
 
+class KvType(enum.Enum):
+    int16 = 0
+    int8 = 1
+
+def kv_head_bytes(type: KvType, dim: int, /) -> int: ...  # Of one head in one page.
+
 class KvStore:
-    def __init__(self, pages: int, sizes: list[int], /) -> None: ...
+    def __init__(self, pages: int, layer_bytes: list[int], /) -> None: ...
+    @property
+    def page_bytes(self) -> int: ...
+    # A page, or a recurrent state, of all layers. Neither waits for a pass, nor holds the GIL.
+    def read(self, page: int, /) -> bytes: ...
+    def write(self, page: int, data: bytes | bytearray | memoryview, /) -> None: ...
 
 class Stores:
-    def __init__(self, far: KvStore, near: KvStore, states: KvStore, /) -> None: ...
+    def __init__(
+        self, global_: KvStore, local: KvStore, states: KvStore, type: KvType, /
+    ) -> None: ...
+    @property
+    def global_(self) -> KvStore: ...
+    @property
+    def local(self) -> KvStore: ...
+    @property
+    def states(self) -> KvStore: ...
 
 class Matrix:
     def __init__(
-        self, cpu: Cpu, parts: Sequence[NDArray[np.uint8]], format: Format, bias: list[float], /
+        self, cpu: Cpu, tensors: Sequence[NDArray[np.uint8]], dtype: str, bias: list[float], /
     ) -> None: ...
     def quantise(self, format: Format, /) -> Matrix: ...
     def product(self, rows: list[float], /) -> list[float]: ...
@@ -73,9 +82,9 @@ class SelfAttention:
         rope: int,
         scale: float,
         gated: bool,
-        query_norm: list[float],
-        key_norm: list[float],
-        value_norm: list[float],
+        query_norm: Vector,
+        key_norm: Vector,
+        value_norm: Vector,
         growth: float,
         period: int,
     ) -> None: ...
@@ -91,10 +100,10 @@ class DeltaNet:
         key_dim: int,
         dim: int,
         layer: int,
-        convolution: list[float],
-        decays: list[float],
-        decay_biases: list[float],
-        norm: list[float],
+        convolution: Vector,
+        decays: Vector,
+        decay_biases: Vector,
+        norm: Vector,
         tiled: bool,
     ) -> None: ...
 
@@ -103,13 +112,18 @@ class Mlp:
         self, gate_up: list[Matrix], down: Matrix, activation: Activation, gated: bool, /
     ) -> None: ...
 
+class Scoring(enum.Enum):
+    softmax = 0
+    sigmoid = 1
+
 class Experts:
     def __init__(
         self,
         router: Matrix,
-        router_norm: list[float],
+        router_norm: Vector,
         experts: list[Mlp],
-        scales: list[float],
+        scales: Vector,
+        scoring: Scoring,
         chosen: int,
         normalised: bool,
         /,
@@ -120,12 +134,12 @@ class LayerInput:
         self, gate: Matrix, output: Matrix, activation: Activation, layer: int, /
     ) -> None: ...
 
-class Branch:
-    def __init__(self, before: list[float], part: object, after: list[float], /) -> None: ...
+class ResidualBranch:
+    def __init__(self, before: Vector, part: object, after: Vector, /) -> None: ...
 
-class Block:
+class ResidualBlock:
     def __init__(
-        self, branches: list[Branch], after: list[float], scale: float, carry: float, /
+        self, branches: list[ResidualBranch], after: Vector, scale: float, carry: float, /
     ) -> None: ...
 
 class LayerInputs:
@@ -133,7 +147,7 @@ class LayerInputs:
         self,
         table: Matrix,
         projection: Matrix,
-        norm: list[float],
+        norm: Vector,
         scale: float,
         projection_scale: float,
         /,
@@ -145,9 +159,9 @@ class Weights:
         embedding: Matrix,
         embedding_scale: float,
         layer_inputs: LayerInputs | None,
-        blocks: list[Block],
-        final_norm: list[float],
-        head: Matrix,
+        blocks: list[ResidualBlock],
+        final_norm: Vector,
+        lm_head: Matrix,
         logit_cap: float,
         /,
     ) -> None: ...

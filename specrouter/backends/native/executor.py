@@ -6,11 +6,12 @@ from typing import Self
 
 from specrouter.backends.heads.states import States
 from specrouter.backends.native import _core
-from specrouter.backends.native.assembly import Assembly, assemble, make_stores
+from specrouter.backends.native.assembly import assemble, make_stores
 from specrouter.backends.native.weights import Weights
 from specrouter.errors import SetupError, first_line
 from specrouter.models.arrays import NEVER
 from specrouter.models.executor import PAGE_SIZE, Array, Capacity, Span
+from specrouter.models.parts.tensors import Reader
 from specrouter.models.sources.source import Source
 
 assert PAGE_SIZE == _core.PAGE_SIZE
@@ -40,13 +41,20 @@ class NativeExecutor:
         self.stores = stores
         self._model = assemble(weights, stores, layers)
         self.frequent = _frequent(weights.source)
-        self._readers: list[States] = []
+        self.readers: list[States] = []
         self._taps: list[_core.Tap] = []
 
     @classmethod
-    def load(cls, source: Source, quantization: str, capacity: Capacity, cpu: _core.Cpu) -> Self:
+    def load(
+        cls,
+        source: Source,
+        quantization: str,
+        capacity: Capacity,
+        cpu: _core.Cpu,
+        kv_dtype: str = "auto",
+    ) -> Self:
         try:
-            stores = make_stores(source.architecture, capacity)
+            stores = make_stores(source.architecture, capacity, kv_dtype)
             return cls(Weights(source, quantization, cpu), stores)
         except (ValueError, TypeError) as error:
             cause = first_line(error)
@@ -54,22 +62,23 @@ class NativeExecutor:
 
     def derive(self, quantization: str, layers: int | None) -> "NativeExecutor":
         """A drafter made from these weights, which uses this model's KV memory."""
-        own = self.weights
-        return NativeExecutor(Weights(own.source, quantization, own.cpu, own), self.stores, layers)
+        parent = self.weights
+        weights = Weights(parent.source, quantization, parent.cpu, parent)
+        return NativeExecutor(weights, self.stores, layers)
 
     def leave_states(self, states: States) -> None:
         """From now on, with every pass."""
         shape = self.weights.source.architecture
         starts = list(accumulate((len(layer.blocks) for layer in shape.layers), initial=0))
-        final = Assembly(self.weights).gains("model.norm")
-        self._readers.append(states)
+        final = Reader(self.weights.source).gains("model.norm", shape.width).tolist()
+        self.readers.append(states)
         self._taps += (_core.Tap(starts[t], final * (t == len(shape.layers))) for t in states.taps)
 
     def forward(self, spans: Sequence[Span]) -> Array:
-        if self._readers:
-            whole, end = any(states.whole for states in self._readers), 0
+        if self.readers:
+            whole, end = any(states.whole for states in self.readers), 0
             logits, taps = self._model.tapped(spans, self.frequent, NEVER, self._taps, whole)
-            for states in self._readers:
+            for states in self.readers:
                 states.keep(spans, taps[:, end : (end := end + states.stored.shape[1])])
         else:
             logits = self._model.forward(spans, self.frequent, NEVER)

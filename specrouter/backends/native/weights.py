@@ -2,10 +2,11 @@
 
 from itertools import groupby
 
-from specrouter.backends.native import _core
-from specrouter.models.sources.source import BLOCKS, FLOATS, Source
+import numpy as np
 
-FORMATS = FLOATS | {name: name.lower() for name in BLOCKS} | {"Q8_0": "int8", "Q4_0": "int4"}
+from specrouter.backends.native import _core
+from specrouter.models.executor import Array
+from specrouter.models.sources.source import Source
 
 Stack = list[_core.Matrix]  # One, or more if the file holds them in different types.
 
@@ -46,12 +47,20 @@ class Weights:
             self._whole[module] = self._pack(module)
         return self._whole[module]
 
+    def rounded(self, module: str, rows: Array) -> Array:
+        """Rows of a module's matrix, in float32, as `stack` has quantised them."""
+        if self.quantization == "none" or not any(module in modules for modules in self.stacks):
+            return rows
+        stored = np.ascontiguousarray(rows).view(np.uint8)
+        whole = _core.Matrix(self.cpu, [stored], "F32", [])
+        return whole.quantise(_core.Format[self.quantization]).rows(list(range(len(rows))))
+
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self.source.tensors
 
     def _pack(self, *modules: str) -> _core.Matrix:
-        stored = FORMATS.get(self.source.tensor(f"{modules[0]}.weight").dtype, "float32")
-        parts = [self.source.rows(f"{module}.weight") for module in modules]
+        stored, kept = self.source.tensor(f"{modules[0]}.weight").dtype, _core.PACKED_BITS
+        tensors = [self.source.rows(f"{module}.weight", kept) for module in modules]
         biases = [f"{module}.bias" for module in modules if f"{module}.bias" in self.source.tensors]
         bias = [number for name in biases for number in self.source.floats(name).tolist()]
-        return _core.Matrix(self.cpu, parts, _core.Format[stored], bias)
+        return _core.Matrix(self.cpu, tensors, stored if stored in kept else "F32", bias)

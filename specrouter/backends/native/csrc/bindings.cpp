@@ -8,6 +8,8 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "model.h"
 #include "piecewise.h"
 
@@ -19,27 +21,28 @@ namespace {
 
 using RawRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Inputs = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Buffer = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Outputs = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Indices = std::vector<int>;
 using Numbers = std::vector<float>;
-using NearFields = std::tuple<Indices, int, int, int, int, int>;
+using LocalFields = std::tuple<Indices, int, int, int, int, int>;
 using Store = std::shared_ptr<KvStore>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& parts, Format format,
-          Numbers bias) {
-  require(!parts.empty(), "a matrix needs at least one part");
-  size_t row_bytes = parts[0].shape(1);
+void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& tensors,
+          const std::string& type, Numbers bias) {
+  require(!tensors.empty(), "a matrix needs at least one tensor");
+  size_t row_bytes = tensors[0].shape(1);
   std::vector<const std::byte*> rows;
-  for (const RawRows& part : parts) {
-    require(part.shape(1) == row_bytes, "the parts of a matrix must be equally wide");
-    for (size_t row = 0; row < part.shape(0); ++row) {
-      rows.push_back(reinterpret_cast<const std::byte*>(part.data()) + row * row_bytes);
+  for (const RawRows& tensor : tensors) {
+    require(tensor.shape(1) == row_bytes, "the tensors of a matrix must be equally wide");
+    for (size_t row = 0; row < tensor.shape(0); ++row) {
+      rows.push_back(reinterpret_cast<const std::byte*>(tensor.data()) + row * row_bytes);
     }
   }
   require(rows.size() < 1u << 30, "a matrix has an impossible size");
   nb::gil_scoped_release unlocked;
-  new (self) Matrix(std::move(cpu), rows, row_bytes, format, std::move(bias));
+  new (self) Matrix(std::move(cpu), rows, row_bytes, file_type(type), std::move(bias));
 }
 
 Shared quantise(const Matrix& source, Format format) {
@@ -51,6 +54,23 @@ Numbers row(const Matrix& matrix, int output) {
   Numbers weights(matrix.inputs());
   matrix.unpack(output, weights.data());
   return weights;
+}
+
+nb::bytes read_page(const KvStore& store, int index) {
+  std::span<std::byte> page = store.page(index);
+  auto copy = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, page.size()));
+  if (!copy.is_valid()) throw nb::python_error();
+  auto* to = reinterpret_cast<std::byte*>(PyBytes_AsString(copy.ptr()));
+  nb::gil_scoped_release unlocked;
+  std::ranges::copy(page, to);
+  return copy;
+}
+
+void write_page(KvStore& store, int index, const Buffer& bytes) {
+  std::span<std::byte> page = store.page(index);
+  require(bytes.size() == page.size(), "the bytes are not the size of a page");
+  nb::gil_scoped_release unlocked;
+  std::copy_n(reinterpret_cast<const std::byte*>(bytes.data()), page.size(), page.data());
 }
 
 Given given(const Inputs& inputs) { return {inputs.data(), inputs.shape(0), inputs.shape(1)}; }
@@ -92,11 +112,12 @@ std::vector<Span> spans_of(nb::sequence batch) {
   for (nb::handle span : batch) {
     auto list = [&](const char* name) { return field<Indices>(span, name); };
     auto number = [&](const char* name) { return field<int>(span, name); };
-    auto own = field<std::optional<NearFields>>(span, "near");
-    Near near = own ? std::apply([](auto&... each) { return Near{std::move(each)...}; }, *own)
-                    : Near{list("pages"), number("fork"), -1, 0, -1, 0};
+    auto given = field<std::optional<LocalFields>>(span, "local");
+    Local local = given
+                      ? std::apply([](auto&... each) { return Local{std::move(each)...}; }, *given)
+                      : Local{list("pages"), number("fork"), -1, 0, -1, 0};
     spans.push_back({list("tokens"), list("positions"), list("slots"), list("pages"),
-                     number("wanted"), number("fork"), number("reach"), std::move(near),
+                     number("wanted"), number("fork"), number("reach"), std::move(local),
                      list("text")});
   }
   return spans;
@@ -136,8 +157,11 @@ void bind_parts(nb::module_& m) {
            "inputs"_a, "output"_a, "key_heads"_a, "heads"_a, "key_dim"_a, "dim"_a, "layer"_a,
            "convolution"_a, "decays"_a, "decay_biases"_a, "norm"_a, "tiled"_a);
   nb::class_<Mlp>(m, "Mlp").def(nb::init<Stack, Shared, Activation, bool>());
+  nb::enum_<Scoring>(m, "Scoring")
+      .value("softmax", Scoring::softmax)
+      .value("sigmoid", Scoring::sigmoid);
   nb::class_<Experts>(m, "Experts")
-      .def(nb::init<Shared, Gains, std::vector<Mlp>, Numbers, int, bool>());
+      .def(nb::init<Shared, Gains, std::vector<Mlp>, Numbers, Scoring, int, bool>());
   nb::class_<LayerInput>(m, "LayerInput").def(nb::init<Shared, Shared, Activation, int>());
 }
 
@@ -166,17 +190,28 @@ void bind_piecewise(nb::module_& m) {
 }
 
 void bind_model(nb::module_& m) {
-  nb::class_<KvStore>(m, "KvStore").def(nb::init<int, const std::vector<size_t>&>());
-  nb::class_<Stores>(m, "Stores").def(nb::init<Store, Store, Store>());
+  nb::enum_<KvType>(m, "KvType").value("int16", KvType::int16).value("int8", KvType::int8);
+  m.def("kv_head_bytes", [](KvType type, int dim) { return KvPage{type, dim}.bytes(); });
+  nb::class_<KvStore>(m, "KvStore")
+      .def(nb::init<int, const std::vector<size_t>&>())
+      .def_prop_ro("page_bytes", &KvStore::page_bytes)
+      .def("read", read_page)
+      .def("write", write_page);
+  nb::class_<Stores>(m, "Stores")
+      .def(nb::init<Store, Store, Store, KvType>())
+      .def_ro("global_", &Stores::global)
+      .def_ro("local", &Stores::local)
+      .def_ro("states", &Stores::states);
   nb::class_<Rope>(m, "Rope").def(nb::init<Numbers, float>());
-  nb::class_<Branch>(m, "Branch").def(nb::init<Gains, Part, Gains>());
-  nb::class_<Block>(m, "Block").def(nb::init<std::vector<Branch>, Gains, float, float>());
+  nb::class_<ResidualBranch>(m, "ResidualBranch").def(nb::init<Gains, Part, Gains>());
+  nb::class_<ResidualBlock>(m, "ResidualBlock")
+      .def(nb::init<std::vector<ResidualBranch>, Gains, float, float>());
   nb::class_<LayerInputs>(m, "LayerInputs").def(nb::init<Shared, Shared, Gains, float, float>());
   nb::class_<Weights>(m, "Weights")
-      .def(nb::init<Shared, float, std::optional<LayerInputs>, std::vector<Block>, Gains, Shared,
-                    float>(),
+      .def(nb::init<Shared, float, std::optional<LayerInputs>, std::vector<ResidualBlock>, Gains,
+                    Shared, float>(),
            "embedding"_a, "embedding_scale"_a, "layer_inputs"_a.none(), "blocks"_a, "final_norm"_a,
-           "head"_a, "logit_cap"_a);
+           "lm_head"_a, "logit_cap"_a);
   nb::class_<Model>(m, "Model")
       .def(nb::init<std::shared_ptr<Cpu>, Stores, Weights, std::vector<Rope>, float>())
       .def("forward",
@@ -194,29 +229,20 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);
   m.attr("PAGE_SIZE") = kPageSize;
   m.def("instruction_sets", instruction_sets);
+  nb::dict bits;
+  for (const FileType& type : file_types())
+    bits[type.name] = packing(type.format).bits_per_weight();
+  m.attr("PACKED_BITS") = bits;
   nb::enum_<Format>(m, "Format")
-      .value("float32", Format::float32)
-      .value("bfloat16", Format::bfloat16)
-      .value("float16", Format::float16)
       .value("int8", Format::int8)
       .value("int6", Format::int6)
-      .value("int4", Format::int4)
-      .value("q4_1", Format::q4_1)
-      .value("q5_0", Format::q5_0)
-      .value("q5_1", Format::q5_1)
-      .value("iq4_nl", Format::iq4_nl)
-      .value("q2_k", Format::q2_k)
-      .value("q3_k", Format::q3_k)
-      .value("q4_k", Format::q4_k)
-      .value("q5_k", Format::q5_k)
-      .value("q6_k", Format::q6_k)
-      .value("iq4_xs", Format::iq4_xs);
+      .value("int4", Format::int4);
   nb::class_<Cpu>(m, "Cpu").def(nb::init<int, const std::string&>());
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", pack)
       .def("quantise", quantise, Unlocked())
-      .def("row", row)
-      .def("rows", rows)
+      .def("row", row, nb::call_guard<DefaultFloatMode>())
+      .def("rows", rows, nb::call_guard<DefaultFloatMode>())
       .def("product", &Matrix::product)
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("stream", &Matrix::stream, Unlocked());

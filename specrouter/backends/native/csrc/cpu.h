@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "float_mode.h"
 #include "kernels.h"
 #include "threads.h"
 
@@ -18,7 +19,17 @@ struct Cpu {
 
   const Kernels& kernels;
   Threads threads;
-  std::mutex busy;  // Held while `threads` is in use.
+  std::mutex busy;
+};
+
+// Held by whichever thread computes on a Cpu.
+class CpuLock {
+ public:
+  explicit CpuLock(Cpu& cpu) : lock_(cpu.busy) {}
+
+ private:
+  std::lock_guard<std::mutex> lock_;
+  DefaultFloatMode mode_;
 };
 
 }  // namespace specrouter

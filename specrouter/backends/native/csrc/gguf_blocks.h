@@ -1,38 +1,14 @@
-// Reads one span of each of GGUF's quantised types. Any bytes at all are a valid span.
+// The types in which files hold weights, and a reader for one segment of each quantised one. Any
+// bytes at all are a valid segment.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
-#include "packing.h"
+#include "repack.h"
 
 namespace specrouter {
 namespace {
-
-// The parts that packing.h names, one to a byte.
-struct Parts {
-  uint16_t scale, minimum;
-  int8_t small_scales[16], small_minimums[16];
-  uint8_t levels[kLongSpan];
-};
-
-constexpr int span_bytes_in_file(Format format) {
-  switch (format) {
-    case Format::int8: return 34;
-    case Format::int4:
-    case Format::iq4_nl: return 18;
-    case Format::q4_1: return 20;
-    case Format::q5_0: return 22;
-    case Format::q5_1: return 24;
-    case Format::q2_k: return 84;
-    case Format::q3_k: return 110;
-    case Format::q4_k: return 144;
-    case Format::q5_k: return 176;
-    case Format::q6_k: return 210;
-    case Format::iq4_xs: return 136;
-    default: return 0;
-  }
-}
 
 // Adds `Count` fields of `Bits` to `out`, shifted up. The file takes `Run` bytes at a time: first
 // the lowest field of each, then the next.
@@ -50,7 +26,7 @@ inline void add_fields(const uint8_t* __restrict from, Out* __restrict out, int 
 inline uint16_t half_at(const uint8_t* from) { return from[0] | from[1] << 8; }
 
 // Twelve bytes hold eight scales and eight minimums of six bits.
-inline void read_six_bit_pairs(const uint8_t* from, Parts& p) {
+inline void read_six_bit_pairs(const uint8_t* from, Unpacked& p) {
   for (int i = 0; i < 4; ++i) {
     p.small_scales[i] = from[i] & 63;
     p.small_minimums[i] = from[4 + i] & 63;
@@ -59,53 +35,77 @@ inline void read_six_bit_pairs(const uint8_t* from, Parts& p) {
   }
 }
 
-// `p` starts as zeros.
-template <Format F>
-inline void read_span(const uint8_t* from, Parts& p) {
-  constexpr Packing K = packing(F);
-  if constexpr (K.span == kBlock) {
-    p.scale = half_at(from);
-    if (K.minimum) p.minimum = half_at(from + 2) ^ 0x8000;  // These types add theirs.
-    from += K.small_scales();
-    if (K.bits == 8) std::memcpy(p.levels, from, kBlock);
-    if (K.bits == 5) add_fields<1, 1, 16>(from, p.levels, 4);
-    if (K.bits == 5) add_fields<1, 1, 16>(from + 2, p.levels + 16, 4);
-    if (K.bits < 8) add_fields<4, 16, kBlock>(from + (K.bits == 5 ? 4 : 0), p.levels);
-  } else if constexpr (F == Format::q2_k) {
-    for (int i = 0; i < 16; ++i) {
-      p.small_scales[i] = from[i] & 15;
-      p.small_minimums[i] = from[i] >> 4;
-    }
-    add_fields<2, 32, kLongSpan>(from + 16, p.levels);
-    p.scale = half_at(from + 80);
-    p.minimum = half_at(from + 82);
-  } else if constexpr (F == Format::q3_k) {
-    add_fields<1, 32, kLongSpan>(from, p.levels, 2);
-    add_fields<2, 32, kLongSpan>(from + 32, p.levels);
-    add_fields<4, 8, 16>(from + 96, p.small_scales);
-    add_fields<2, 4, 16>(from + 104, p.small_scales, 4);
-    for (int8_t& scale : p.small_scales) scale -= 32;
-    p.scale = half_at(from + 108);
-  } else if constexpr (F == Format::q4_k || F == Format::q5_k) {
-    p.scale = half_at(from);
-    p.minimum = half_at(from + 2);
-    read_six_bit_pairs(from + 4, p);
-    if (K.bits == 5) add_fields<1, 32, kLongSpan>(from + 16, p.levels, 4);
-    add_fields<4, 32, kLongSpan>(from + (K.bits == 5 ? 48 : 16), p.levels);
-  } else if constexpr (F == Format::q6_k) {
-    add_fields<4, 64, kLongSpan>(from, p.levels);
-    add_fields<2, 32, kLongSpan>(from + 128, p.levels, 4);
-    std::memcpy(p.small_scales, from + 192, 16);
-    p.scale = half_at(from + 208);
-  } else {
-    static_assert(F == Format::iq4_xs);
-    p.scale = half_at(from);
-    add_fields<2, 1, 8>(from + 2, p.small_scales, 4);
-    add_fields<4, 1, 8>(from + 4, p.small_scales);
-    for (int8_t& scale : p.small_scales) scale -= 32;
-    add_fields<4, 16, kLongSpan>(from + 8, p.levels);
-  }
+template <int Bits, bool Minimum>
+inline void read_short(const uint8_t* from, Unpacked& p) {
+  p.scale = half_at(from);
+  if (Minimum) p.minimum = half_at(from + 2) ^ 0x8000;  // These types add theirs.
+  from += Minimum ? 4 : 2;
+  if (Bits == 8) std::memcpy(p.levels, from, kBlock);
+  if (Bits == 5) add_fields<1, 1, 16>(from, p.levels, 4);
+  if (Bits == 5) add_fields<1, 1, 16>(from + 2, p.levels + 16, 4);
+  if (Bits < 8) add_fields<4, 16, kBlock>(from + (Bits == 5 ? 4 : 0), p.levels);
 }
+
+inline void read_q2_k(const uint8_t* from, Unpacked& p) {
+  for (int i = 0; i < 16; ++i) {
+    p.small_scales[i] = from[i] & 15;
+    p.small_minimums[i] = from[i] >> 4;
+  }
+  add_fields<2, 32, kLongSegment>(from + 16, p.levels);
+  p.scale = half_at(from + 80);
+  p.minimum = half_at(from + 82);
+}
+
+inline void read_q3_k(const uint8_t* from, Unpacked& p) {
+  add_fields<1, 32, kLongSegment>(from, p.levels, 2);
+  add_fields<2, 32, kLongSegment>(from + 32, p.levels);
+  add_fields<4, 8, 16>(from + 96, p.small_scales);
+  add_fields<2, 4, 16>(from + 104, p.small_scales, 4);
+  for (int8_t& scale : p.small_scales) scale -= 32;
+  p.scale = half_at(from + 108);
+}
+
+template <int Bits>
+inline void read_q4_or_q5_k(const uint8_t* from, Unpacked& p) {
+  p.scale = half_at(from);
+  p.minimum = half_at(from + 2);
+  read_six_bit_pairs(from + 4, p);
+  if (Bits == 5) add_fields<1, 32, kLongSegment>(from + 16, p.levels, 4);
+  add_fields<4, 32, kLongSegment>(from + (Bits == 5 ? 48 : 16), p.levels);
+}
+
+inline void read_q6_k(const uint8_t* from, Unpacked& p) {
+  add_fields<4, 64, kLongSegment>(from, p.levels);
+  add_fields<2, 32, kLongSegment>(from + 128, p.levels, 4);
+  std::memcpy(p.small_scales, from + 192, 16);
+  p.scale = half_at(from + 208);
+}
+
+inline void read_iq4_xs(const uint8_t* from, Unpacked& p) {
+  p.scale = half_at(from);
+  add_fields<2, 1, 8>(from + 2, p.small_scales, 4);
+  add_fields<4, 1, 8>(from + 4, p.small_scales);
+  for (int8_t& scale : p.small_scales) scale -= 32;
+  add_fields<4, 16, kLongSegment>(from + 8, p.levels);
+}
+
+constexpr FileType kFileTypes[] = {
+    {"F32", Format::float32, 128, nullptr},
+    {"F16", Format::float16, 64, nullptr},
+    {"BF16", Format::bfloat16, 64, nullptr},
+    {"Q4_0", Format::int4, 18, read_short<4, false>},
+    {"Q4_1", Format::int4_minimum, 20, read_short<4, true>},
+    {"Q5_0", Format::int5, 22, read_short<5, false>},
+    {"Q5_1", Format::int5_minimum, 24, read_short<5, true>},
+    {"Q8_0", Format::int8, 34, read_short<8, false>},
+    {"IQ4_NL", Format::table4, 18, read_short<4, false>},
+    {"Q2_K", Format::long_int2_minimum, 84, read_q2_k},
+    {"Q3_K", Format::long_int3, 110, read_q3_k},
+    {"Q4_K", Format::long_int4_minimum, 144, read_q4_or_q5_k<4>},
+    {"Q5_K", Format::long_int5_minimum, 176, read_q4_or_q5_k<5>},
+    {"Q6_K", Format::long_int6, 210, read_q6_k},
+    {"IQ4_XS", Format::long_table4, 136, read_iq4_xs},
+};
 
 }  // namespace
 }  // namespace specrouter

@@ -7,53 +7,59 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kv_page.h"
 #include "packing.h"
 
 namespace specrouter {
 
 constexpr int kWidestPanel = 32;      // Of any instruction set.
-constexpr int kPageSize = 16;         // Positions in a KV page.
-constexpr int kQueryTile = 6;         // Queries that share one read of the keys and values.
-constexpr int kScorePadding = 64;     // Floats that attention may write past a row of scores.
+constexpr int kChunk = 256;           // Positions that attention takes at a time.
+constexpr int kMostQueries = 48;      // In one call of `attend`.
+constexpr int kPartialExtra = 16;     // Floats after a partial result: its top score, its weight.
 constexpr int kPrefetchBytes = 8192;  // How far ahead of a stream of weights to ask for memory.
 
-// Weights are stored as [panel][span of inputs][word of inputs][output in the panel], so that a
+// Weights are stored as [panel][segment of inputs][word of inputs][output in the panel], so that a
 // product reads them as one stream.
 struct Layout {
-  int panel;        // Outputs in a panel.
-  int span;         // Inputs in a span.
-  int span_bytes;   // Weights of one panel for one span.
-  int input_bytes;  // One row's span of inputs, once encoded.
-  int tile;         // The most rows that share one read of the weights.
+  int panel;          // Outputs in a panel.
+  int segment;        // Inputs in a segment.
+  int segment_bytes;  // Weights of one panel for one segment.
+  int input_bytes;    // One row's segment of inputs, once encoded.
+  int tile;           // The most rows that share one read of the weights.
 };
 
-// A tile of encoded rows, stored as [span][row], times one panel.
+// A tile of encoded rows, stored as [segment][row], times one panel.
 struct Product {
   const std::byte* weights;
   const std::byte* inputs;
-  int rows, spans;
+  int rows, segments;
   float* out;
   size_t out_stride;
   bool accumulate;
-  const std::byte* prefetch;  // Advances by `prefetch_step` bytes per span.
+  const std::byte* prefetch;  // Advances by `prefetch_step` bytes per segment.
   size_t prefetch_step;
 };
 
-// Queries of one sequence and its branches that read the same KV head. In a page, that head holds
-// float16 keys as [dim][position] and then values as [position][dim].
-struct Attention {
-  const uint16_t* head;  // The head's place in page 0.
-  ptrdiff_t page_stride;
-  const int* pages[kQueryTile];
-  int shared;   // The pages, from the first, that are the same for every query.
+// One head of one row, which attends to positions [begin, end).
+struct Query {
+  const float* numbers;
+  const int* pages;
   int skipped;  // Pages after the first that are passed over. Positions are counted without them.
-  int dim, count;
+  int begin, end;
+  int shared;       // Up to this position, its pages are those of the query before it.
+  float* partials;  // [each chunk of its range][dim + kPartialExtra]
+};
+
+// Queries of the same KV head, against chunks [first_chunk, end_chunk).
+struct Attention {
+  const std::byte* head;  // The head's place in page 0.
+  ptrdiff_t page_stride;
+  KvType type;
+  int dim;
   float scale;
-  const float* queries[kQueryTile];
-  float* out[kQueryTile];
-  int starts[kQueryTile];
-  int lengths[kQueryTile];  // Query i attends to positions [starts[i], lengths[i]).
-  float* scores;            // Scratch: count * (the greatest length + 2 * kScorePadding).
+  const Query* queries;
+  int count, first_chunk, end_chunk;
+  float* scratch;  // count × dim
 };
 
 // One row of a gated delta rule, for one head. With S the state:
@@ -87,10 +93,13 @@ struct Kernels {
   const char* name;
   Layout (*layout)(Format);
   void (*quantise)(Format from, const std::byte* panel, Format to, std::byte* out, int blocks);
-  void (*encode)(Format, const float* row, int spans, std::byte* out, size_t span_stride);
+  void (*encode)(Format, const float* row, int segments, std::byte* out, size_t segment_stride);
   void (*multiply)(Format, const Product&);
   void (*attend)(const Attention&);
-  void (*store)(const float* key, const float* value, int dim, uint16_t* head, int offset);
+  void (*merge)(const float* partials, int count, int dim, float* out);
+  void (*store)(KvType, const float* key, const float* value, int dim, std::byte* head,
+                int position);
+  void (*hadamard)(float* head, int dim);
   void (*normalise)(const float* row, const float* gain, int size, float epsilon, float* out);
   void (*rotate)(float* head, const float* cosines, const float* sines, int dim);
   void (*gate)(Activation, const float* gate, const float* up, int size, float* out);

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "half.h"
-#include "repack.h"
 #include "require.h"
 
 namespace specrouter {
@@ -24,12 +23,9 @@ void interleave(const std::byte* const* rows, int count, int width, size_t bytes
   }
 }
 
-int inputs_in(size_t row_bytes, Format format) {
-  bool quantised = format >= Format::int8;
-  size_t unit = quantised ? stored_bytes(format) : format == Format::float32 ? 4 : 2;
-  require(unit > 0, "files do not hold this format");
-  require(row_bytes % unit == 0 && row_bytes < 1u << 26, "a matrix has an impossible width");
-  return int(row_bytes / unit) * (quantised ? packing(format).span : 1);
+int inputs_in(size_t row_bytes, const FileType& type) {
+  require(row_bytes % type.bytes == 0 && row_bytes < 1u << 26, "a matrix has an impossible width");
+  return int(row_bytes / type.bytes) * packing(type.format).segment;
 }
 
 }  // namespace
@@ -39,24 +35,24 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Format format)
       format_(format),
       layout_(cpu_->kernels.layout(format)),
       outputs_(outputs),
-      spans_(inputs / layout_.span) {
+      segments_(inputs / layout_.segment) {
   require(outputs > 0 && inputs > 0 && inputs % kBlock == 0,
           "a matrix needs outputs, and a multiple of 32 inputs");
   memory_ = Memory(bytes());
 }
 
 Matrix::Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows,
-               size_t row_bytes, Format format, std::vector<float> bias)
-    : Matrix(std::move(cpu), int(rows.size()), inputs_in(row_bytes, format), format) {
+               size_t row_bytes, const FileType& type, std::vector<float> bias)
+    : Matrix(std::move(cpu), int(rows.size()), inputs_in(row_bytes, type), type.format) {
   require(bias.empty() || bias.size() == rows.size(), "a bias needs a number for each output");
   bias_ = std::move(bias);
-  auto* pack = format == Format::float16 ? interleave<uint16_t> : interleave<uint32_t>;
-  std::lock_guard lock(cpu_->busy);
+  auto* pack = format_ == Format::float16 ? interleave<uint16_t> : interleave<uint32_t>;
+  CpuLock lock(*cpu_);
   cpu_->threads.for_each(panels(), [&](int p, int) {
     int width = layout_.panel, first = p * width;
     int count = std::min(width, outputs_ - first);
     if (!quantised()) return pack(&rows[first], count, width, row_bytes, panel(p));
-    for (int i = 0; i < count; ++i) repack(format, rows[first + i], {panel(p), width, i, spans_});
+    for (int i = 0; i < count; ++i) repack(type, rows[first + i], {panel(p), width, i, segments_});
   });
 }
 
@@ -67,27 +63,27 @@ Matrix::Matrix(const Matrix& source, Format format)
   size_t width = layout_.panel, size = width * inputs();
   Memory scratch;
   float* all = scratch.reserve<float>(source.quantised() ? 2 * size * cpu_->threads.count() : 0);
-  std::lock_guard lock(cpu_->busy);
+  CpuLock lock(*cpu_);
   cpu_->threads.for_each(panels(), [&](int p, int thread) {
     if (!source.quantised()) {
-      return cpu_->kernels.quantise(source.format_, source.panel(p), format, panel(p), spans_);
+      return cpu_->kernels.quantise(source.format_, source.panel(p), format, panel(p), segments_);
     }
-    float* own = all + 2 * size * thread;
+    float* weights = all + 2 * size * thread;
     const std::byte* rows[kWidestPanel];
     for (size_t i = 0; i < width; ++i) {
-      source.unpack(int(p * width + i), own + i * inputs());
-      rows[i] = reinterpret_cast<std::byte*>(own + i * inputs());
+      source.unpack(int(p * width + i), weights + i * inputs());
+      rows[i] = reinterpret_cast<std::byte*>(weights + i * inputs());
     }
-    auto* widened = reinterpret_cast<std::byte*>(own + size);
+    auto* widened = reinterpret_cast<std::byte*>(weights + size);
     interleave<uint32_t>(rows, int(width), int(width), inputs() * sizeof(float), widened);
-    cpu_->kernels.quantise(Format::float32, widened, format, panel(p), spans_);
+    cpu_->kernels.quantise(Format::float32, widened, format, panel(p), segments_);
   });
 }
 
 void Matrix::unpack(int output, float* out) const {
   size_t width = layout_.panel, lane = output % width;
   std::byte* weights = panel(output / layout_.panel);
-  if (quantised()) return dequantise(format_, {weights, layout_.panel, int(lane), spans_}, out);
+  if (quantised()) return dequantise(format_, {weights, layout_.panel, int(lane), segments_}, out);
   auto* halves = reinterpret_cast<const uint16_t*>(weights);
   for (int k = 0; k < inputs(); ++k) {
     if (format_ == Format::float32) {
@@ -104,7 +100,7 @@ void Matrix::encode(const float* values, int row, int rows, std::byte* encoded) 
   int tile = int((int64_t(row + 1) * tiles(rows) - 1) / rows);
   int first = first_row(tile, rows), height = first_row(tile + 1, rows) - first;
   std::byte* out = encoded + encoded_bytes(first) + (row - first) * layout_.input_bytes;
-  cpu_->kernels.encode(format_, values, spans_, out, height * layout_.input_bytes);
+  cpu_->kernels.encode(format_, values, segments_, out, height * layout_.input_bytes);
 }
 
 void Matrix::multiply(const std::byte* encoded, int rows, float* out, size_t stride,
@@ -124,12 +120,12 @@ void Matrix::multiply_panel(int p, const std::byte* encoded, int rows, float* ou
     cpu_->kernels.multiply(format_, {.weights = panel(p),
                                      .inputs = encoded + encoded_bytes(first),
                                      .rows = first_row(tile + 1, rows) - first,
-                                     .spans = spans_,
+                                     .segments = segments_,
                                      .out = out + first * stride + p * layout_.panel,
                                      .out_stride = stride,
                                      .accumulate = accumulate,
                                      .prefetch = panel(p) + ahead,
-                                     .prefetch_step = size_t(layout_.span_bytes / count)});
+                                     .prefetch_step = size_t(layout_.segment_bytes / count)});
   }
   int begin = p * layout_.panel, end = std::min(begin + layout_.panel, int(bias_.size()));
   for (int row = 0; row < rows && begin < end; ++row) {
@@ -142,7 +138,7 @@ std::vector<float> Matrix::product(const std::vector<float>& values) const {
   int rows = int(values.size() / inputs());
   Memory encoded(encoded_bytes(rows));
   std::vector<float> out(size_t(rows) * padded_outputs()), kept;
-  std::lock_guard lock(cpu_->busy);
+  CpuLock lock(*cpu_);
   for (int row = 0; row < rows; ++row)
     encode(&values[size_t(row) * inputs()], row, rows, encoded.data());
   multiply(encoded.data(), rows, out.data(), padded_outputs(), false);
@@ -154,7 +150,7 @@ std::vector<float> Matrix::product(const std::vector<float>& values) const {
 
 uint32_t Matrix::stream() const {
   std::atomic<uint32_t> checksum = 0;
-  std::lock_guard lock(cpu_->busy);
+  CpuLock lock(*cpu_);
   cpu_->threads.for_each(
       panels(), [&](int p, int) { checksum += cpu_->kernels.read(panel(p), panel_bytes()); });
   return checksum;

@@ -6,21 +6,22 @@
 
 #include "cpu.h"
 #include "memory.h"
+#include "repack.h"
 
 namespace specrouter {
 
 class Matrix {
  public:
-  // One pointer per output, each to `row_bytes` as files store `format`. The bias is empty, or has
+  // One pointer per output, each to `row_bytes` of a file. The bias is empty, or has
   // a number for each output.
   Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows, size_t row_bytes,
-         Format format, std::vector<float> bias);
+         const FileType& type, std::vector<float> bias);
   // A copy that is rounded to int8, int6 or int4.
   Matrix(const Matrix& source, Format format);
 
   const Cpu* cpu() const { return cpu_.get(); }
   Format format() const { return format_; }
-  int inputs() const { return spans_ * layout_.span; }
+  int inputs() const { return segments_ * layout_.segment; }
   int outputs() const { return outputs_; }
   int padded_outputs() const { return panels() * layout_.panel; }
   size_t bytes() const { return panels() * panel_bytes(); }
@@ -31,7 +32,7 @@ class Matrix {
 
   // A product has two phases: each of its `rows` rows is encoded, and then all are multiplied.
   // Each row of `out` gets padded_outputs(). The caller holds the CPU.
-  size_t encoded_bytes(int rows) const { return size_t(rows) * spans_ * layout_.input_bytes; }
+  size_t encoded_bytes(int rows) const { return size_t(rows) * segments_ * layout_.input_bytes; }
   void encode(const float* values, int row, int rows, std::byte* encoded) const;
   void multiply(const std::byte* encoded, int rows, float* out, size_t stride,
                 bool accumulate) const;
@@ -50,7 +51,7 @@ class Matrix {
  private:
   Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Format format);
 
-  size_t panel_bytes() const { return size_t(spans_) * layout_.span_bytes; }
+  size_t panel_bytes() const { return size_t(segments_) * layout_.segment_bytes; }
   std::byte* panel(int index) const { return memory_.data() + index * panel_bytes(); }
   int tiles(int rows) const { return (rows + layout_.tile - 1) / layout_.tile; }
   int first_row(int tile, int rows) const { return int(int64_t(tile) * rows / tiles(rows)); }
@@ -58,7 +59,7 @@ class Matrix {
   std::shared_ptr<Cpu> cpu_;
   Format format_;
   Layout layout_;
-  int outputs_, spans_;
+  int outputs_, segments_;
   Memory memory_;
   std::vector<float> bias_;
 };

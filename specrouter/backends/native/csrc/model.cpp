@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "head.h"
+#include "logits.h"
 
 namespace specrouter {
 
@@ -18,22 +18,23 @@ Model::Model(std::shared_ptr<Cpu> cpu, Stores stores, Weights weights, std::vect
             weights_.layer_inputs ? size_t(weights_.layer_inputs->table->inputs()) : 0} {
   const Weights& w = weights_;
   size_t width = pass_.width;
-  require(pass_.fits(w.head, w.embedding->outputs(), width) && w.final_norm.size() == width,
-          "the embedding, the final norm and the head do not fit together");
-  if (const auto& own = w.layer_inputs) {
-    require(own->table->outputs() >= w.embedding->outputs() && !own->norm.empty() &&
-                own->norm.size() % 16 == 0 && pass_.layer_inputs % own->norm.size() == 0 &&
-                pass_.fits(own->projection, pass_.layer_inputs, width),
+  require(pass_.fits(w.lm_head, w.embedding->outputs(), width) && w.final_norm.size() == width,
+          "the embedding, the final norm and the LM head do not fit together");
+  if (const auto& inputs = w.layer_inputs) {
+    require(inputs->table->outputs() >= w.embedding->outputs() && !inputs->norm.empty() &&
+                inputs->norm.size() % 16 == 0 && pass_.layer_inputs % inputs->norm.size() == 0 &&
+                pass_.fits(inputs->projection, pass_.layer_inputs, width),
             "the layers' own inputs do not have the shapes of the model");
   }
-  for (const Block& block : w.blocks) {
+  for (const ResidualBlock& block : w.blocks) {
     require(!block.branches.empty() && pass_.fits(block.after, width), "a norm does not fit");
-    for (const Branch& branch : block.branches) {
+    for (const ResidualBranch& branch : block.branches) {
       require(pass_.fits(branch.before, width) && pass_.fits(branch.after, width),
               "a norm does not fit");
       std::visit([&](const auto& part) { part.check(pass_); }, branch.part);
       auto* attention = std::get_if<SelfAttention>(&branch.part);
-      bool recurrent = std::holds_alternative<DeltaNet>(branch.part);
+      bool recurrent =
+          std::visit([]<class P>(const P&) { return requires { P::kRecurrent; }; }, branch.part);
       windowed_ |= attention && attention->window;
       recurrent_ |= recurrent;
       if (!recurrent && !(attention && attention->made)) continue;
@@ -46,8 +47,8 @@ Model::Model(std::shared_ptr<Cpu> cpu, Stores stores, Weights weights, std::vect
 
 std::unique_ptr<float[]> Model::forward(const std::vector<Span>& spans, int frequent, float never,
                                         const Taps& taps) {
-  std::lock_guard lock(cpu_->busy);
-  const std::vector<Block>& blocks = weights_.blocks;
+  CpuLock lock(*cpu_);
+  const std::vector<ResidualBlock>& blocks = weights_.blocks;
   bool drops = true;
   for (const Tap& tap : taps.each) {
     require(tap.block <= blocks.size() && pass_.fits(tap.norm, pass_.width), "a tap does not fit");
@@ -64,8 +65,8 @@ std::unique_ptr<float[]> Model::forward(const std::vector<Span>& spans, int freq
   if (!drops) pass_.keep_wanted_rows(nullptr, 0);
 
   std::unique_ptr<float[]> logits(new float[size_t(pass_.count()) * logits_stride()]);
-  score(pass_, *weights_.head, weights_.final_norm, weights_.logit_cap, frequent, never,
-        logits.get());
+  compute_logits(pass_, *weights_.lm_head, weights_.final_norm, weights_.logit_cap, frequent, never,
+                 logits.get());
   return logits;
 }
 
@@ -87,9 +88,9 @@ void Model::copy_out(const Taps& taps, size_t block) const {
   for (size_t t = 0; t < count; ++t) {
     if (taps.each[t].block != block) continue;
     cpu_->threads.for_each(pass_.count(), [&](int row, int) {
-      float* own = taps.out + (pass_.rows[row].index * count + t) * width;
-      std::copy_n(pass_.stream(row), width, own);
-      pass_.normalised(own, taps.each[t].norm, own);
+      float* copy = taps.out + (pass_.rows[row].index * count + t) * width;
+      std::copy_n(pass_.stream(row), width, copy);
+      pass_.normalised(copy, taps.each[t].norm, copy);
     });
   }
 }
@@ -100,21 +101,21 @@ void Model::make_layer_inputs(const LayerInputs& w) {
   float* inputs = pass_.inputs.reserve<float>(pass_.count() * size);
   pass_.project_stream({w.projection}, {}, projected, size);
   cpu_->threads.for_each(pass_.count(), [&](int row, int) {
-    float *own = inputs + row * size, *other = projected + row * size;
-    w.table->unpack(pass_.rows[row].token, own);
+    float *input = inputs + row * size, *other = projected + row * size;
+    w.table->unpack(pass_.rows[row].token, input);
     for (size_t i = 0; i < size; ++i) other[i] *= w.projection_scale;
     for (size_t i = 0; i < size; i += w.norm.size()) pass_.normalised(other + i, w.norm, other + i);
-    for (size_t i = 0; i < size; ++i) own[i] = own[i] * w.scale + other[i];
+    for (size_t i = 0; i < size; ++i) input[i] = input[i] * w.scale + other[i];
   });
 }
 
-void Model::run(const Block& block, bool drops) {
-  auto run_branch = [&](const Branch& branch, float* out, bool accumulate) {
+void Model::run(const ResidualBlock& block, bool drops) {
+  auto run_branch = [&](const ResidualBranch& branch, float* out, bool accumulate) {
     Flow flow{branch.before, out, accumulate, drops};
     std::visit([&](const auto& part) { part.run(pass_, flow); }, branch.part);
   };
   if (!pass_.count()) return;
-  const std::vector<Branch>& branches = block.branches;
+  const std::vector<ResidualBranch>& branches = block.branches;
   bool plain = block.after.empty() && block.scale == 1 && block.carry == 1;
   if (plain && branches.size() == 1 && branches[0].after.empty()) {
     return run_branch(branches[0], pass_.stream(0), true);
@@ -125,9 +126,9 @@ void Model::run(const Block& block, bool drops) {
   cpu_->threads.for_each(pass_.count(), [&](int row, int) {
     float *sum = results + row * width, *stream = pass_.stream(row);
     for (size_t b = 0; b < branches.size(); ++b) {
-      float* own = sum + b * each;
-      pass_.normalised(own, branches[b].after, own);
-      for (size_t i = 0; i < width && b; ++i) sum[i] += own[i];
+      float* result = sum + b * each;
+      pass_.normalised(result, branches[b].after, result);
+      for (size_t i = 0; i < width && b; ++i) sum[i] += result[i];
     }
     pass_.normalised(sum, block.after, sum);
     for (size_t i = 0; i < width; ++i) stream[i] = block.carry * (stream[i] + block.scale * sum[i]);

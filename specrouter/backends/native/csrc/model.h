@@ -7,15 +7,15 @@
 
 namespace specrouter {
 
-struct Branch {
+struct ResidualBranch {
   Gains before;
   Part part;
   Gains after;
 };
 
 // stream ← carry × (stream + scale × norm(the sum of the branches))
-struct Block {
-  std::vector<Branch> branches;
+struct ResidualBlock {
+  std::vector<ResidualBranch> branches;
   Gains after;
   float scale, carry;
 };
@@ -31,9 +31,9 @@ struct Weights {
   Shared embedding;
   float embedding_scale;
   std::optional<LayerInputs> layer_inputs;
-  std::vector<Block> blocks;
+  std::vector<ResidualBlock> blocks;
   Gains final_norm;
-  Shared head;
+  Shared lm_head;
   float logit_cap;  // Or 0.
 };
 
@@ -57,7 +57,7 @@ class Model {
         float epsilon);
 
   size_t width() const { return pass_.width; }
-  int logits_stride() const { return weights_.head->padded_outputs(); }
+  int logits_stride() const { return weights_.lm_head->padded_outputs(); }
 
   // Returns [the spans' wanted rows][logits_stride()]. A span with a text may get `never` for
   // tokens that are neither in it nor below `frequent`.
@@ -68,12 +68,12 @@ class Model {
   void embed();
   void copy_out(const Taps& taps, size_t block) const;
   void make_layer_inputs(const LayerInputs& inputs);
-  void run(const Block& block, bool drops);
+  void run(const ResidualBlock& block, bool drops);
 
   std::shared_ptr<Cpu> cpu_;
   Weights weights_;
   Pass pass_;
-  const Block* last_state_ = nullptr;
+  const ResidualBlock* last_state_ = nullptr;
   bool windowed_ = false, recurrent_ = false;
   Memory results_;
 };

@@ -15,29 +15,30 @@ void check(const Span& span, const Stores& stores, bool windowed, bool recurrent
           "a span needs one position and one slot per token");
   require(span.wanted >= 0 && size_t(span.wanted) <= rows, "more rows are wanted than were given");
   require(span.reach >= 0, "a span's reach is negative");
-  require(within(span.pages, 0, stores.far->pages) && span.fork < stores.far->pages,
+  require(within(span.pages, 0, stores.global->pages) && span.fork < stores.global->pages,
           "a page is outside the KV store");
-  require(within(span.slots, 0, size_t(stores.far->pages) * kPageSize),
+  require(within(span.slots, 0, size_t(stores.global->pages) * kPageSize),
           "a slot is outside the KV store");
   require(within(span.positions, 0, span.pages.size() * kPageSize), "a position is past its pages");
   if (!windowed && !recurrent) return;
 
-  const Near& near = span.near;
-  require(within(near.pages, -1, stores.near->pages) && near.fork < stores.near->pages,
-          "a near page is outside the KV store");
-  require(within(span.positions, 0, near.pages.size() * kPageSize),
-          "a position is past its near pages");
+  const Local& local = span.local;
+  require(within(local.pages, -1, stores.local->pages) && local.fork < stores.local->pages,
+          "a local page is outside the KV store");
+  require(within(span.positions, 0, local.pages.size() * kPageSize),
+          "a position is past its local pages");
   if (!recurrent || !rows) return;
-  require(within({near.state, near.into}, -1, stores.states->pages),
+  require(within({local.state, local.into}, -1, stores.states->pages),
           "a state is outside the store");
   require(std::ranges::adjacent_find(span.positions, [](int a, int b) { return b != a + 1; }) ==
               span.positions.end(),
           "a recurrent model's positions must follow one another");
-  require(near.base >= 0 && near.base <= span.positions.front() && (near.state >= 0 || !near.base),
-          "a span starts before its state");
-  require(near.into < 0 || (near.into != near.state && near.settle > near.base &&
-                            near.settle <= span.positions.back() + 1),
-          "a state must settle within its span, into another place");
+  require(
+      local.base >= 0 && local.base <= span.positions.front() && (local.state >= 0 || !local.base),
+      "a span starts before its state");
+  require(local.into < 0 || (local.into != local.state && local.until > local.base &&
+                             local.until <= span.positions.back() + 1),
+          "a state must end within its span, into another place");
 }
 
 }  // namespace
@@ -58,11 +59,11 @@ void Pass::begin(const std::vector<Span>& spans, bool windowed, bool recurrent) 
   cpu.threads.for_each(count(), [&](int row, int) {
     for (size_t r = 0; r < ropes.size(); ++r) {
       size_t half = ropes[r].frequencies.size();
-      float* own = angles[r].data<float>() + row * 2 * half;
+      float* rotation = angles[r].data<float>() + row * 2 * half;
       for (size_t i = 0; i < half; ++i) {
         float angle = float(rows[row].position + lead) * ropes[r].frequencies[i];
-        own[i] = ropes[r].amplitude * std::cos(angle);
-        own[half + i] = ropes[r].amplitude * std::sin(angle);
+        rotation[i] = ropes[r].amplitude * std::cos(angle);
+        rotation[half + i] = ropes[r].amplitude * std::sin(angle);
       }
     }
   });

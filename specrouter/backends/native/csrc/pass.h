@@ -15,20 +15,21 @@ using Shared = std::shared_ptr<Matrix>;
 using Stack = std::vector<Shared>;
 
 // These two are described in models/executor.py.
-struct Near {
+struct Local {
   std::vector<int> pages;
-  int fork, state, base, into, settle;
+  int fork, state, base, into, until;
 };
 
 struct Span {
   std::vector<int> tokens, positions, slots, pages;
   int wanted, fork, reach;
-  Near near;
+  Local local;
   std::vector<int> text;
 };
 
 struct Stores {
-  std::shared_ptr<KvStore> far, near, states;
+  std::shared_ptr<KvStore> global, local, states;
+  KvType type;
 };
 
 // The rotary embedding. It pairs dimension i with i + frequencies.size(), and leaves the rest.
@@ -68,7 +69,7 @@ struct Pass {
   std::vector<Row> rows{};
   std::vector<Memory> angles{};  // For each of `ropes`: [row's index][cosines, then sines].
   Memory hidden{}, inputs{};     // The stream, and the layers' own inputs by the row's index.
-  Memory projected{}, mixed{}, spare{}, encoded{}, per_thread{};
+  Memory projected{}, mixed{}, spare{}, encoded{}, partials{}, per_thread{};
 
   int count() const { return int(rows.size()); }
   float* stream(int row) const { return hidden.data<float>() + row * width; }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "head.h"
+#include "logits.h"
 
 namespace specrouter {
 
@@ -15,7 +15,7 @@ Piecewise::Piecewise(std::shared_ptr<Cpu> cpu, Stores stores, std::vector<Rope> 
 }
 
 Result Piecewise::attend(const SelfAttention& part, Given inputs, const std::vector<Span>& spans) {
-  std::lock_guard lock(cpu_->busy);
+  CpuLock lock(*cpu_);
   take(inputs);
   pass_.begin(spans, part.window, false);
   require(pass_.rows.size() == inputs.rows, "the spans and the inputs differ in their rows");
@@ -25,20 +25,20 @@ Result Piecewise::attend(const SelfAttention& part, Given inputs, const std::vec
 }
 
 Result Piecewise::feed(const Mlp& part, Given inputs) {
-  std::lock_guard lock(cpu_->busy);
+  CpuLock lock(*cpu_);
   take(inputs);
   return run(part);
 }
 
 Result Piecewise::mix(const Experts& part, Given inputs) {
-  std::lock_guard lock(cpu_->busy);
+  CpuLock lock(*cpu_);
   take(inputs);
   return run(part);
 }
 
 Result Piecewise::multiply(const Shared& matrix, Given inputs, std::vector<std::vector<int>> texts,
                            int frequent, float never) {
-  std::lock_guard lock(cpu_->busy);
+  CpuLock lock(*cpu_);
   take(inputs);
   require(pass_.fits(matrix, matrix->outputs(), inputs.width), "a matrix does not fit its inputs");
   texts.resize(inputs.rows);
@@ -49,7 +49,7 @@ Result Piecewise::multiply(const Shared& matrix, Given inputs, std::vector<std::
   }
   size_t stride = matrix->padded_outputs();
   std::unique_ptr<float[]> out(new float[inputs.rows * stride]);
-  score(pass_, *matrix, {}, 0, frequent, never, out.get());
+  compute_logits(pass_, *matrix, {}, 0, frequent, never, out.get());
   return {std::move(out), inputs.rows, size_t(matrix->outputs()), stride};
 }
 
@@ -61,8 +61,8 @@ void Piecewise::take(Given inputs) {
   std::copy_n(inputs.values, size, pass_.hidden.reserve<float>(size));
 }
 
-template <class Part>
-Result Piecewise::run(const Part& part) {
+template <class Kind>
+Result Piecewise::run(const Kind& part) {
   part.check(pass_);
   std::unique_ptr<float[]> out(new float[pass_.count() * pass_.width]);
   if (pass_.count()) part.run(pass_, {{}, out.get(), false, true});

@@ -31,8 +31,8 @@ class Piecewise {
 
  private:
   void take(Given inputs);
-  template <class Part>
-  Result run(const Part& part);
+  template <class Kind>
+  Result run(const Kind& part);
 
   std::shared_ptr<Cpu> cpu_;
   Pass pass_;

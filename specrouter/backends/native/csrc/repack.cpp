@@ -1,5 +1,7 @@
 #include "repack.h"
 
+#include <stdexcept>
+
 #include "gguf_blocks.h"
 #include "half.h"
 
@@ -8,26 +10,26 @@
 namespace specrouter {
 namespace {
 
-// A lane's own bytes of one span.
+// A lane's own bytes of one segment.
 struct Cells {
-  std::byte* span;
+  std::byte* segment;
   size_t width, index;
 
   template <class T>
   void put(int place, T value) const {
-    std::memcpy(span + place * width + index * sizeof value, &value, sizeof value);
+    std::memcpy(segment + place * width + index * sizeof value, &value, sizeof value);
   }
 
   template <class T>
   T get(int place) const {
     T value;
-    std::memcpy(&value, span + place * width + index * sizeof value, sizeof value);
+    std::memcpy(&value, segment + place * width + index * sizeof value, sizeof value);
     return value;
   }
 
   int8_t& small(int place, int group) const {
     return reinterpret_cast<int8_t&>(
-        span[(place + group / 4 * 4) * width + index * 4 + byte_of(group)]);
+        segment[(place + group / 4 * 4) * width + index * 4 + byte_of(group)]);
   }
 };
 
@@ -46,7 +48,7 @@ inline void each_field(Body body) {
 }
 
 template <Format F>
-void write_span(const Parts& p, Cells to) {
+void write_segment(const Unpacked& p, Cells to) {
   constexpr Packing K = packing(F);
   to.put(0, p.scale);
   if (K.minimum) to.put(2, p.minimum);
@@ -54,7 +56,7 @@ void write_span(const Parts& p, Cells to) {
     to.small(K.small_scales(), g) = p.small_scales[g];
     if (K.minimum) to.small(K.small_minimums(), g) = p.small_minimums[g];
   }
-  for (int block = 0; block < K.span / kBlock; ++block) {
+  for (int block = 0; block < K.segment / kBlock; ++block) {
     uint32_t quads[kQuads], words[K.bits] = {};
     std::memcpy(quads, p.levels + block * kBlock, kBlock);
     each_field<K.bits>([&](int quad, int word, int in_word, int in_level, uint32_t mask) {
@@ -66,11 +68,11 @@ void write_span(const Parts& p, Cells to) {
 
 // Each product is exact in float32, so only the subtraction rounds.
 template <Format F>
-void widen_span(Cells from, float* out) {
+void widen_segment(Cells from, float* out) {
   constexpr Packing K = packing(F);
   float scale = from_half(from.get<uint16_t>(0));
   float minimum = K.minimum ? from_half(from.get<uint16_t>(2)) : 0;
-  for (int block = 0; block < K.span / kBlock; ++block) {
+  for (int block = 0; block < K.segment / kBlock; ++block) {
     uint32_t quads[kQuads] = {};
     each_field<K.bits>([&](int quad, int word, int in_word, int in_level, uint32_t mask) {
       quads[quad] |= (from.get<uint32_t>(K.levels(block) + 4 * word) >> in_word & mask) << in_level;
@@ -90,31 +92,46 @@ void widen_span(Cells from, float* out) {
 }
 
 template <Format F>
-Cells cells(Lane lane, size_t span) {
-  return {lane.panel + span * lane.width * packing(F).bytes(), size_t(lane.width),
+Cells cells(Lane lane, size_t segment) {
+  return {lane.panel + segment * lane.width * packing(F).bytes(), size_t(lane.width),
           size_t(lane.index)};
+}
+
+// The type is entry `Index` of the table or a later one. As a constant, its reader is inlined.
+template <size_t Index>
+void repack_from(const FileType& type, const uint8_t* stored, Lane to) {
+  if constexpr (Index < std::size(kFileTypes)) {
+    constexpr FileType kType = kFileTypes[Index];
+    if (&type != &kFileTypes[Index]) return repack_from<Index + 1>(type, stored, to);
+    if constexpr (kType.format >= Format::int8) {
+      for (int segment = 0; segment < to.segments; ++segment, stored += kType.bytes) {
+        Unpacked unpacked{};
+        kType.read(stored, unpacked);
+        write_segment<kType.format>(unpacked, cells<kType.format>(to, segment));
+      }
+    }
+  }
 }
 
 }  // namespace
 
-int stored_bytes(Format format) { return span_bytes_in_file(format); }
+std::span<const FileType> file_types() { return kFileTypes; }
 
-void repack(Format format, const std::byte* stored, Lane to) {
-  with_format<Format::int8>(format, [&]<Format F>() {
-    if constexpr (constexpr size_t kBytes = span_bytes_in_file(F); kBytes > 0) {
-      for (int span = 0; span < to.spans; ++span) {
-        Parts parts{};
-        read_span<F>(reinterpret_cast<const uint8_t*>(stored) + span * kBytes, parts);
-        write_span<F>(parts, cells<F>(to, span));
-      }
-    }
-  });
+const FileType& file_type(std::string_view name) {
+  for (const FileType& type : kFileTypes) {
+    if (name == type.name) return type;
+  }
+  throw std::invalid_argument("the native back end has no such type of weights");
+}
+
+void repack(const FileType& type, const std::byte* stored, Lane to) {
+  repack_from<0>(type, reinterpret_cast<const uint8_t*>(stored), to);
 }
 
 void dequantise(Format format, Lane from, float* out) {
   with_format<Format::int8>(format, [&]<Format F>() {
-    for (int span = 0; span < from.spans; ++span) {
-      widen_span<F>(cells<F>(from, span), out + size_t(span) * packing(F).span);
+    for (int segment = 0; segment < from.segments; ++segment) {
+      widen_segment<F>(cells<F>(from, segment), out + size_t(segment) * packing(F).segment);
     }
   });
 }

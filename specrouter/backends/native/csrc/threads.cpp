@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "float_mode.h"
 #include "require.h"
 
 namespace specrouter {
@@ -83,6 +84,7 @@ void Threads::work(int thread) {
 }
 
 void Threads::serve(int thread) {
+  DefaultFloatMode mode;
   for (uint64_t seen = epoch_; !stopping_; seen = epoch_) {
     if (seen % 2) {
       ++joined_;

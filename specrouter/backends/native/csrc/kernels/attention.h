@@ -1,154 +1,263 @@
-// Attention over paged keys and values.
+// Attention over paged keys and values, a chunk of positions at a time.
 //
-// A query's result depends on its own range alone. Positions outside it get a weight of exactly
-// zero, and pages hold only finite numbers, so what a longer neighbour or a rollback left there
-// adds nothing.
+// Chunks start at multiples of kChunk. Each has a softmax of its own and gives a query a partial
+// result, and `merge` adds those up in order. So it does not matter which thread computed a chunk,
+// or which other queries read it at the same time.
+//
+// Positions outside a query's range get a weight of exactly zero, and pages hold only finite
+// numbers, so what a longer neighbour or a rollback left there adds nothing.
 #pragma once
 
-#include "simd.h"
+#include "kv_products.h"
 
 namespace specrouter {
 namespace {
 
-void store(const float* key, const float* value, int dim, uint16_t* head, int offset) {
-  for (int d = 0; d < dim; d += kLanes) {
-    Halves keys = saturate(load<Floats>(key + d));
-    for (int i = 0; i < kLanes; ++i) head[(d + i) * kPageSize + offset] = keys[i];
-    save(head + (kPageSize + offset) * dim + d, saturate(load<Floats>(value + d)));
-  }
+constexpr int kChunkPages = kChunk / kPageSize;
+constexpr int kBlocks = kAttentionVectors / kLineVectors;  // That a tile reads side by side.
+constexpr int kPagesAhead = 16;
+constexpr float kHidden = -__builtin_inff();
+
+// 2^x − 2^−30 for x ≤ 0, and exactly zero from −30 down. Its relative error is 3e-6.
+INLINE Floats weight_of(Floats x) {
+  constexpr float kShift = 0x1.8p23f + 127;  // Leaves the nearest integer, biased, in the low bits.
+  x = greater(x, pinned(splat(-30.0f)));     // Against a constant, GCC would compare and blend.
+  Floats shifted = x + kShift, r = x - (shifted - kShift), sum = splat(0.00958285343f);
+  constexpr float kSeries[] = {0.0559064285f, 0.240240986f, 0.693124193f, 1.0f};
+  UNROLL for (float term : kSeries) sum = fma(sum, r, splat(term));
+  return fma(sum, (Floats)((Words)shifted << 23), splat(-0x1p-30f));
 }
 
-// Some of a tile's queries, from `query` on, against positions [begin, end) of that one's pages.
-struct Part {
-  int query, begin, end;
+// Queries that share one read of a chunk. Pages are counted from the chunk's first.
+template <KvType Type>
+struct QueryTile {
+  const Query* queries;
+  const Factors<Type>* factors;   // [query][16 dimensions]
+  const float *steps, *excesses;  // Of each query's factors.
+  int chunk, first_page, end_page;
+  const std::byte* pages[kChunkPages];
+  const std::byte* ahead[kChunkPages];  // What to ask memory for, while reading each page.
 };
 
-// The page that holds `position`, or the part's last one when it lies past the end.
-INLINE const uint16_t* page_at(const Attention& a, Part part, int position) {
-  int index = lesser(position, part.end - 1) / kPageSize;
-  return a.head + a.pages[part.query][index ? index + a.skipped : 0] * a.page_stride;
+// Otherwise GCC keeps each offset from this address in a register of its own, and runs out.
+INLINE const std::byte* opaque(const std::byte* address) {
+  asm("" : "+r"(address));
+  return address;
 }
 
-// Positions lie in the lanes, and each score is summed along the head's dimensions.
-template <int Count>
-INLINE void score(const Attention& a, Part part, size_t stride) {
-  constexpr int kVectors = kAttentionVectors, kStep = kVectors * kLanes;
-  for (int first = part.begin; first < part.end; first += kStep) {
-    const uint16_t *keys[kVectors], *next[kVectors];
-    Floats sums[Count][kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      int position = first + v * kLanes;
-      keys[v] = page_at(a, part, position) + position % kPageSize;
-      next[v] = page_at(a, part, position + greater(kStep, 2 * kPageSize));
-      UNROLL for (int q = 0; q < Count; ++q) sums[q][v] = Floats{};
+INLINE void fetch(const std::byte* address, size_t bytes) {
+  address = opaque(address);
+  UNROLL for (size_t i = 0; i < bytes; i += kLine) __builtin_prefetch(address + i);
+}
+
+// Positions lie in the lanes. The scores still lack their query's step.
+template <int Count, KvType Type>
+INLINE void score(const QueryTile<Type>& tile, KvPage layout, float (*scores)[kChunk]) {
+  for (int first = tile.first_page; first < tile.end_page; first += kBlocks) {
+    int pages[kBlocks];  // Past the end, the last is done again.
+    UNROLL for (int i = 0; i < kBlocks; ++i) {
+      pages[i] = lesser(first + i, tile.end_page - 1);
+      __builtin_prefetch(tile.ahead[pages[i]] + layout.key_steps());
+      __builtin_prefetch(tile.ahead[pages[i]] + layout.value_steps());
     }
-    for (int d = 0; d < a.dim; ++d) {
-      Floats key[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (v * kLanes % kPageSize == 0) __builtin_prefetch(next[v] + d * kPageSize);
-        key[v] = widen(load<Halves>(keys[v] + d * kPageSize));
+    typename Factors<Type>::Sums sums[Count][kAttentionVectors] = {};
+    int block = 0, blocks = layout.dim / 16;
+    do {
+      size_t offset = layout.keys() + block * layout.block_bytes();
+      const std::byte* keys[kBlocks];
+      UNROLL for (int i = 0; i < kBlocks; ++i) {
+        keys[i] = opaque(tile.pages[pages[i]] + offset);
+        fetch(tile.ahead[pages[i]] + offset, layout.block_bytes());
       }
+      Factors<Type>::template add<Side::keys>(sums, keys, tile.factors + block, blocks);
+    } while (++block < blocks);
+    UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
+      int page = pages[v / kLineVectors], lane = v % kLineVectors * kLanes;
+      auto steps = load<Floats>(tile.pages[page] + layout.key_steps() + lane * sizeof(float));
       UNROLL for (int q = 0; q < Count; ++q) {
-        Floats query = splat(a.queries[part.query + q][d]);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = fma(key[v], query, sums[q][v]);
-      }
-    }
-    UNROLL for (int q = 0; q < Count; ++q) {
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        save(a.scores + (part.query + q) * stride + first + v * kLanes, sums[q][v] * a.scale);
+        Floats sum = to_floats(sums[q][v]);
+        if (Type == KvType::int8) sum -= tile.excesses[q];
+        save(scores[q] + page * kPageSize + lane, sum * steps);
       }
     }
   }
 }
 
-// Turns scores [start, own) into unnormalised weights, and the rest of [begin, length) into zeros.
-// Returns their sum. A position keeps its lane whatever `begin` is.
-float soften(float* scores, int begin, int start, int own, int length) {
-  constexpr float kHidden = -__builtin_inff();
-  for (int i = begin; i < start; ++i) scores[i] = kHidden;
-  save(scores + own, splat(kHidden));
-  Floats top = splat(kHidden), sum{};
-  for (int i = begin; i < own; i += kLanes) top = greater(top, load<Floats>(scores + i));
-  float shift = maximum(top);
-  for (int i = begin; i < own; i += kLanes) {
-    Floats s = load<Floats>(scores + i);
-    Floats weights = s == kHidden ? Floats{} : exponential(s - shift);
-    save(scores + i, weights);
-    sum += weights;
-  }
-  for (int i = own; i < length; ++i) scores[i] = 0;
-  return total(sum);
+INLINE float* partial_of(const Query& query, int chunk, int dim) {
+  return query.partials + (chunk - query.begin / kChunk) * (dim + kPartialExtra);
 }
 
-// Adds to the outputs' dimensions from `d`, which lie in the lanes, in the order of the positions.
-template <int Count, int Vectors>
-INLINE void mix_from(const Attention& a, Part part, size_t stride, int d) {
-  const float* shares = a.scores + part.query * stride;
-  Floats sums[Count][Vectors];
+// Turns scores into weights, each times its value's step, and those into factors with `steps`.
+// It goes through all queries at each stage, so that one's reductions overlap the next one's work.
+template <KvType Type>
+__attribute__((noinline)) void soften(const QueryTile<Type>& tile, int count, KvPage layout,
+                                      float (*scores)[kChunk],
+                                      Factors<Type> (*weights)[kChunkPages], float* steps) {
+  int begin = tile.first_page * kPageSize, end = tile.end_page * kPageSize;
+  int start = tile.chunk * kChunk;
+  float tops[kQueryTile], squares[kQueryTile];
+  for (int q = 0; q < count; ++q) {
+    for (int i = begin; i < tile.queries[q].begin - start; ++i) scores[q][i] = kHidden;
+    for (int i = tile.queries[q].end - start; i < end; ++i) scores[q][i] = kHidden;
+    Floats top = splat(kHidden);
+    for (int i = begin; i < end; i += kPageSize) {
+      Floats best = load<Floats>(scores[q] + i);
+      UNROLL for (int j = kLanes; j < kPageSize; j += kLanes) {
+        best = greater(best, load<Floats>(scores[q] + i + j));
+      }
+      top = greater(top, best);
+    }
+    tops[q] = maximum(top);
+  }
+  for (int q = 0; q < count; ++q) {
+    Floats sum{}, squared{}, top = splat(tops[q]), step = splat(tile.steps[q]);
+    for (int page = tile.first_page; page < tile.end_page; ++page) {
+      const std::byte* value_steps = tile.pages[page] + layout.value_steps();
+      UNROLL for (int j = 0; j < kPageSize; j += kLanes) {
+        float* place = scores[q] + page * kPageSize + j;
+        Floats weight = weight_of((load<Floats>(place) - top) * step);
+        sum += weight;
+        weight *= load<Floats>(value_steps + j * sizeof(float));
+        squared = fma(weight, weight, squared);
+        save(place, weight);
+      }
+    }
+    float* extra = partial_of(tile.queries[q], tile.chunk, layout.dim) + layout.dim;
+    extra[0] = tops[q] * tile.steps[q];
+    extra[1] = total(sum);
+    squares[q] = total(squared);
+  }
+  for (int q = 0; q < count; ++q) {
+    steps[q] = Factors<Type>::template round<Side::values>(
+        scores[q] + begin, end - begin, squares[q], weights[q] + tile.first_page);
+  }
+}
+
+// The dimensions from `d` lie in the lanes.
+template <int Count, int Blocks, KvType Type>
+INLINE void mix(const QueryTile<Type>& tile, KvPage layout,
+                const Factors<Type> (*weights)[kChunkPages], const float* steps, int d) {
+  typename Factors<Type>::Sums sums[Count][Blocks * kLineVectors] = {};
+  size_t offset = layout.value(0, d);
+  int page = tile.first_page;
+  do {
+    const std::byte* values[Blocks] = {opaque(tile.pages[page] + offset)};
+    UNROLL for (int i = 1; i < Blocks; ++i) values[i] = values[0] + i * layout.block_bytes();
+    fetch(tile.ahead[page] + offset, Blocks * layout.block_bytes());
+    Factors<Type>::template add<Side::values>(sums, values, *weights + page, kChunkPages);
+  } while (++page < tile.end_page);
   UNROLL for (int q = 0; q < Count; ++q) {
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      sums[q][v] = load<Floats>(a.out[part.query + q] + d + v * kLanes);
-    }
-  }
-  for (int first = part.begin; first < part.end; first += kPageSize) {
-    const uint16_t* values = page_at(a, part, first) + kPageSize * a.dim + d;
-    const uint16_t* next = page_at(a, part, first + 3 * kPageSize) + kPageSize * a.dim + d;
-    for (int i = 0, end = lesser(kPageSize, part.end - first); i < end; ++i) {
-      Floats value[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        if (v * sizeof(Halves) % kLine == 0) __builtin_prefetch(next + i * a.dim + v * kLanes);
-        value[v] = widen(load<Halves>(values + i * a.dim + v * kLanes));
-      }
-      UNROLL for (int q = 0; q < Count; ++q) {
-        Floats share = splat(shares[q * stride + first + i]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(value[v], share, sums[q][v]);
-      }
-    }
-  }
-  UNROLL for (int q = 0; q < Count; ++q) {
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      save(a.out[part.query + q] + d + v * kLanes, sums[q][v]);
+    float* out = partial_of(tile.queries[q], tile.chunk, layout.dim) + d;
+    UNROLL for (int v = 0; v < Blocks * kLineVectors; ++v) {
+      save(out + v * kLanes, to_floats(sums[q][v]) * steps[q]);
     }
   }
 }
 
-template <int Count>
-INLINE void mix(const Attention& a, Part part, size_t stride) {
+template <int Count, KvType Type>
+__attribute__((noinline)) void attend_tile(const QueryTile<Type>& tile, int dim) {
+  KvPage layout{Type, dim};
+  alignas(kLine) float scores[Count][kChunk];
+  alignas(kLine) Factors<Type> weights[Count][kChunkPages];
+  float steps[Count];
+  score<Count>(tile, layout, scores);
+  soften(tile, Count, layout, scores, weights, steps);
   int d = 0;
-  for (; d + kAttentionVectors * kLanes <= a.dim; d += kAttentionVectors * kLanes) {
-    mix_from<Count, kAttentionVectors>(a, part, stride, d);
-  }
-  for (; d < a.dim; d += kLanes) mix_from<Count, 1>(a, part, stride, d);
+  for (; d + 16 * kBlocks <= dim; d += 16 * kBlocks)
+    mix<Count, kBlocks>(tile, layout, weights, steps, d);
+  for (; kBlocks > 1 && d < dim; d += 16) mix<Count, 1>(tile, layout, weights, steps, d);
 }
 
-// The shared pages are read once for all queries, and then each goes on through its own.
-template <int Count>
-__attribute__((noinline)) void attend_tile(const Attention& a) {
-  int begin = a.starts[0], length = 0;
-  for (int q = 0; q < Count; ++q) {
-    begin = lesser(begin, a.starts[q]);
-    length = greater(length, a.lengths[q]);
+INLINE const std::byte* page_of(const Attention& a, const Query& query, int index) {
+  return a.head + query.pages[index ? index + query.skipped : 0] * a.page_stride;
+}
+
+// Queries [first, end), which have the same pages in this chunk. The first tile brings the chunk
+// into the cache for the others, and all share out the fetching of the pages that come next.
+template <KvType Type>
+void attend_chunk(const Attention& a, const float* steps, const float* excesses, int chunk,
+                  int first, int end) {
+  KvPage layout{a.type, a.dim};
+  const Query* longest = a.queries + first;
+  int begin = longest->begin, start = chunk * kChunkPages;
+  for (const Query* query = longest; query < a.queries + end; ++query) {
+    begin = lesser(begin, query->begin);
+    if (query->end > longest->end) longest = query;
   }
-  begin -= begin % kPageSize;
-  size_t stride = (length / kScorePadding + 2) * kScorePadding;
-  Part shared{0, begin, greater(begin, lesser(length, (a.shared - a.skipped) * kPageSize))};
-  score<Count>(a, shared, stride);
-  float totals[Count];
-  for (int q = 0; q < Count; ++q) {
-    score<1>(a, {q, shared.end, a.lengths[q]}, stride);
-    totals[q] = soften(a.scores + q * stride, begin, a.starts[q], a.lengths[q], length);
-    for (int d = 0; d < a.dim; d += kLanes) save(a.out[q] + d, Floats{});
+  int first_page = begin / kPageSize, end_page = (longest->end + kPageSize - 1) / kPageSize;
+  QueryTile<Type> tile;
+  tile.chunk = chunk;
+  tile.first_page = greater(first_page - start, 0);
+  tile.end_page = lesser(end_page - start, kChunkPages);
+  const std::byte* ahead[kChunkPages];
+  // After a head's last page comes the next head's first.
+  int next = start + tile.first_page + lesser(kPagesAhead, end_page - first_page);
+  for (int page = tile.first_page; page < tile.end_page; ++page, ++next) {
+    tile.pages[page] = page_of(a, *longest, start + page);
+    ahead[page] = next < end_page
+                      ? page_of(a, *longest, next)
+                      : page_of(a, *longest, next - end_page + first_page) + layout.bytes();
   }
-  mix<Count>(a, shared, stride);
-  for (int q = 0; q < Count; ++q) {
-    if (shared.end < a.lengths[q]) mix<1>(a, {q, shared.end, a.lengths[q]}, stride);
-    for (int d = 0; d < a.dim; d += kLanes)
-      save(a.out[q] + d, load<Floats>(a.out[q] + d) / totals[q]);
+  int tiles = (end - first + kQueryTile - 1) / kQueryTile;
+  for (int t = 0; t < tiles; ++t) {
+    int from = first + (end - first) * t / tiles, to = first + (end - first) * (t + 1) / tiles;
+    for (int page = tile.first_page; page < tile.end_page; ++page)
+      tile.ahead[page] = tile.pages[page];
+    for (int page = tile.first_page + t; page < tile.end_page; page += tiles) {
+      tile.ahead[page] = ahead[page];
+    }
+    tile.queries = a.queries + from;
+    tile.factors = reinterpret_cast<const Factors<Type>*>(a.scratch) + from * a.dim / 16;
+    tile.steps = steps + from;
+    tile.excesses = excesses + from;
+    with_constant<kQueryTile>(to - from, [&]<int Count>() { attend_tile<Count>(tile, a.dim); });
+  }
+}
+
+template <KvType Type>
+void attend_as(const Attention& a) {
+  float steps[kMostQueries], excesses[kMostQueries];
+  for (int q = 0; q < a.count; ++q) {
+    const float* numbers = a.queries[q].numbers;
+    Floats squares{};
+    for (int d = 0; d < a.dim; d += kLanes) {
+      squares = fma(load<Floats>(numbers + d), load<Floats>(numbers + d), squares);
+    }
+    auto* factors = reinterpret_cast<Factors<Type>*>(a.scratch) + q * a.dim / 16;
+    steps[q] = Factors<Type>::template round<Side::keys>(numbers, a.dim, total(squares), factors) *
+               (a.scale * 1.44269504f);
+    excesses[q] = 0;
+    for (int block = 0; block < a.dim / 16; ++block) excesses[q] += factors[block].excess();
+  }
+  for (int chunk = a.first_chunk; chunk < a.end_chunk; ++chunk) {
+    int start = chunk * kChunk, stop = start + kChunk;
+    auto reads = [&](int q) { return a.queries[q].begin < stop && a.queries[q].end > start; };
+    for (int first = 0, end; first < a.count; first = end) {
+      end = first + 1;
+      if (!reads(first)) continue;
+      while (end < a.count && reads(end) && a.queries[end].shared >= stop) ++end;
+      attend_chunk<Type>(a, steps, excesses, chunk, first, end);
+    }
   }
 }
 
 void attend(const Attention& a) {
-  with_constant<kQueryTile>(a.count, [&]<int Count>() { attend_tile<Count>(a); });
+  a.type == KvType::int8 ? attend_as<KvType::int8>(a) : attend_as<KvType::int16>(a);
+}
+
+void merge(const float* partials, int count, int dim, float* out) {
+  size_t stride = dim + kPartialExtra;
+  float top = kHidden, sum = 0;
+  for (int c = 0; c < count; ++c) top = greater(top, partials[c * stride + dim]);
+  for (int d = 0; d < dim; d += kLanes) save(out + d, Floats{});
+  for (const float* partial = partials; count--; partial += stride) {
+    Floats weight = weight_of(splat(partial[dim] - top));
+    sum += weight[0] * partial[dim + 1];
+    for (int d = 0; d < dim; d += kLanes) {
+      save(out + d, fma(load<Floats>(partial + d), weight, load<Floats>(out + d)));
+    }
+  }
+  for (int d = 0; d < dim; d += kLanes) save(out + d, load<Floats>(out + d) / sum);
 }
 
 }  // namespace

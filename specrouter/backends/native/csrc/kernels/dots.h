@@ -65,8 +65,9 @@ INLINE Ints extend(Ints partial, Ints w, Ints x) {
   return (Ints)((Shorts)partial + (Shorts)X86(maddubs_epi16)((Native)w, (Native)x));
 }
 
+// The sum wraps, as VNNI's does. Only factors rounded from NaN can make it.
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
-  return sum + (Ints)X86(madd_epi16)((Native)a, (Native)b);
+  return (Ints)((Words)sum + (Words)X86(madd_epi16)((Native)a, (Native)b));
 }
 
 INLINE Ints as_factor(Ints scale) { return (scale & 0xffff) | (Ints)((Words)scale << 16); }

@@ -28,7 +28,7 @@ struct ShortInputs {
 };
 
 struct LongInputs {
-  int8_t values[kLongSpan];
+  int8_t values[kLongSegment];
   float scale;
   int16_t sums[16];  // Of each group's values.
 };
@@ -44,8 +44,8 @@ constexpr Layout layout(Format format) {
       return {kPanel, kBlock, 16 * kWordBytes, (kBfloatDot ? 2 : 4) * kBlock, kFloatTile};
     default:
       Packing k = packing(format);
-      int inputs = k.span == kBlock ? sizeof(ShortInputs) : sizeof(LongInputs);
-      return {kPanel, k.span, kPanel * k.bytes(), inputs, kQuantisedTile};
+      int inputs = k.segment == kBlock ? sizeof(ShortInputs) : sizeof(LongInputs);
+      return {kPanel, k.segment, kPanel * k.bytes(), inputs, kQuantisedTile};
   }
 }
 
@@ -74,14 +74,15 @@ INLINE Floats weight(const std::byte* block, int k, int v) {
 
 INLINE Floats reciprocal(Floats v) { return v != 0 ? 1.0f / v : Floats{}; }
 
-// Rounds `Span` inputs to bytes, and returns their scale.
-template <int Span, int Group>
+// Rounds `Segment` inputs to bytes, and returns their scale.
+template <int Segment, int Group>
 INLINE float round_inputs(const float* x, int8_t* values, int16_t* sums) {
   Floats largest{};
-  for (int k = 0; k < Span; k += kLanes) largest = greater(largest, magnitude(load<Floats>(x + k)));
+  for (int k = 0; k < Segment; k += kLanes)
+    largest = greater(largest, magnitude(load<Floats>(x + k)));
   float scale = maximum(largest) / 127;
   Floats inverse = reciprocal(splat(scale));
-  for (int g = 0; g < Span / Group; ++g) {
+  for (int g = 0; g < Segment / Group; ++g) {
     Ints sum{};
     UNROLL for (int k = g * Group; k < (g + 1) * Group; k += kLanes) {
       Ints q = to_ints(nearest(clamp(load<Floats>(x + k) * inverse, -127, 127)));
@@ -94,10 +95,10 @@ INLINE float round_inputs(const float* x, int8_t* values, int16_t* sums) {
 }
 
 INLINE void quantise_inputs(const float* x, Packing k, std::byte* out) {
-  if (k.span == kLongSpan) {
+  if (k.segment == kLongSegment) {
     auto& to = *reinterpret_cast<LongInputs*>(out);
-    to.scale = k.group == kBlock ? round_inputs<kLongSpan, kBlock>(x, to.values, to.sums)
-                                 : round_inputs<kLongSpan, 16>(x, to.values, to.sums);
+    to.scale = k.group == kBlock ? round_inputs<kLongSegment, kBlock>(x, to.values, to.sums)
+                                 : round_inputs<kLongSegment, 16>(x, to.values, to.sums);
     return;
   }
   auto& to = *reinterpret_cast<ShortInputs*>(out);
@@ -110,9 +111,9 @@ INLINE void quantise_inputs(const float* x, Packing k, std::byte* out) {
   }
 }
 
-void encode(Format format, const float* row, int spans, std::byte* out, size_t span_stride) {
+void encode(Format format, const float* row, int segments, std::byte* out, size_t segment_stride) {
   Packing k = packing(format);
-  for (int s = 0; s < spans; ++s, row += k.span, out += span_stride) {
+  for (int s = 0; s < segments; ++s, row += k.segment, out += segment_stride) {
     if (format >= Format::int8) {
       quantise_inputs(row, k, out);
 #if defined(__AVX512BF16__)

@@ -14,7 +14,7 @@ template <Format F, int Rows>
 INLINE void add_float_block(const std::byte* w, const std::byte* x, const std::byte* ahead,
                             size_t step, Tile<Floats, Rows>& sums) {
   constexpr Layout kLayout = layout(F);
-  constexpr int kPairBytes = kLayout.span_bytes / (kBlock / 2);
+  constexpr int kPairBytes = kLayout.segment_bytes / (kBlock / 2);
   _Pragma("GCC unroll 2") for (int pair = 0; pair < kBlock / 2; ++pair) {
     const std::byte* words = w + pair * kPairBytes;
     prefetch(words, ahead + pair * (step / (kBlock / 2)), kPairBytes);
@@ -50,9 +50,9 @@ __attribute__((noinline)) void multiply_tile(const Product& p) {
     UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Floats{};
   }
   const std::byte *w = p.weights, *x = p.inputs, *ahead = p.prefetch;
-  for (int b = 0; b < p.spans; ++b) {
+  for (int b = 0; b < p.segments; ++b) {
     add_float_block<F, Rows>(w, x, ahead, p.prefetch_step, sums);
-    w += layout(F).span_bytes;
+    w += layout(F).segment_bytes;
     x += Rows * layout(F).input_bytes;
     ahead += p.prefetch_step;
   }

@@ -60,7 +60,7 @@ void quantise(Format from, const std::byte* panel, Format to, std::byte* out, in
                   : from == Format::float16 ? quantise_block<Format::float16>
                                             : quantise_block<Format::bfloat16>;
   for (size_t b = 0; b < size_t(blocks); ++b) {
-    convert(panel + b * layout(from).span_bytes, to, out + b * layout(to).span_bytes);
+    convert(panel + b * layout(from).segment_bytes, to, out + b * layout(to).segment_bytes);
   }
 }
 

@@ -12,21 +12,21 @@ namespace {
 template <class Vector>
 using ByRow = Vector[kQuantisedTile][kPanelVectors];
 
-// Vector `v` of what lies at `place` in a span. Places are those of `Packing`.
-INLINE Words word_at(const std::byte* span, int place, int v) {
-  return load<Words>(span + place * kPanel + v * kVectorBytes);
+// Vector `v` of what lies at `place` in a segment. Places are those of `Packing`.
+INLINE Words word_at(const std::byte* segment, int place, int v) {
+  return load<Words>(segment + place * kPanel + v * kVectorBytes);
 }
 
-INLINE Floats half_at(const std::byte* span, int place, int v) {
-  return widen(load<Halves>(span + place * kPanel + v * sizeof(Halves)));
+INLINE Floats half_at(const std::byte* segment, int place, int v) {
+  return widen(load<Halves>(segment + place * kPanel + v * sizeof(Halves)));
 }
 
-INLINE Ints small_at(const std::byte* span, int place, int group, int v) {
-  return (Ints)(word_at(span, place + group / 4 * 4, v) << (24 - 8 * byte_of(group))) >> 24;
+INLINE Ints small_at(const std::byte* segment, int place, int group, int v) {
+  return (Ints)(word_at(segment, place + group / 4 * 4, v) << (24 - 8 * byte_of(group))) >> 24;
 }
 
-INLINE Ints small_pair_at(const std::byte* span, int place, int pair, int v) {
-  Words word = word_at(span, place + pair / 2 * 4, v);
+INLINE Ints small_pair_at(const std::byte* segment, int place, int pair, int v) {
+  Words word = word_at(segment, place + pair / 2 * 4, v);
   return (Ints)((Shorts)(pair % 2 ? word : word << 8) >> 8);
 }
 
@@ -39,13 +39,13 @@ constexpr int kRun =
     lesser(packing(F).group / 4, run(packing(F).is_signed() ? 128 : (1 << packing(F).bits) - 1));
 
 template <Format F>
-INLINE Ints quad_at(const std::byte* span, int block, int quad, int v) {
+INLINE Ints quad_at(const std::byte* segment, int block, int quad, int v) {
   static constexpr Packing K = packing(F);
   Words levels{};
   int below = 0;
   UNROLL for (int plane = 8; plane > 0; plane /= 2) {
     if (!(K.bits & plane)) continue;
-    Words word = word_at(span, K.levels(block) + 4 * (below + quad * plane / 8), v);
+    Words word = word_at(segment, K.levels(block) + 4 * (below + quad * plane / 8), v);
     int up = below - quad * plane % 8;
     levels |= (up < 0 ? word >> -up : word << up) & 0x01010101u * ((1 << plane) - 1) << below;
     below += plane;
@@ -61,12 +61,13 @@ constexpr int kWide = Few ? 2 : kHeld;
 
 // A block's weights for some vectors, from `first` on. With few rows, each is used only once.
 template <Format F, int Few>
-struct Block {
-  const std::byte* span;
+struct BlockWeights {
+  const std::byte* segment;
   int block, first;
   Ints held[kQuads][kWide<Few>];
 
-  INLINE Block(const std::byte* w, int index, int vector) : span(w), block(index), first(vector) {
+  INLINE BlockWeights(const std::byte* w, int index, int vector)
+      : segment(w), block(index), first(vector) {
     if (Few) return;
     UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       UNROLL for (int v = 0; v < kHeld; ++v) held[quad][v] = quad_at<F>(w, block, quad, first + v);
@@ -80,7 +81,7 @@ struct Block {
     UNROLL for (int quad = from; quad < from + kRun<F>; ++quad) {
       Ints weights[kWide<Few>];
       UNROLL for (int v = 0; v < kWide<Few>; ++v) {
-        weights[v] = Few ? quad_at<F>(span, block, quad, first + v) : held[quad][v];
+        weights[v] = Few ? quad_at<F>(segment, block, quad, first + v) : held[quad][v];
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
         Ints input = spread(values + r * sizeof *x + 4 * quad);
@@ -107,10 +108,10 @@ INLINE void abreast(int rows, Body body) {
 
 // Formats with a float16 scale for each block.
 template <Format F, int Few>
-INLINE void add_short_span(const std::byte* w, const ShortInputs* x, int rows, int first,
-                           ByRow<Floats>& sums) {
+INLINE void add_short_segment(const std::byte* w, const ShortInputs* x, int rows, int first,
+                              ByRow<Floats>& sums) {
   static constexpr Packing K = packing(F);
-  Block<F, Few> weights(w, 0, first);
+  BlockWeights<F, Few> weights(w, 0, first);
   Floats scales[kWide<Few>], minimums[kWide<Few>];
   UNROLL for (int v = 0; v < kWide<Few>; ++v) {
     scales[v] = half_at(w, 0, first + v);
@@ -142,13 +143,13 @@ INLINE void add_short_span(const std::byte* w, const ShortInputs* x, int rows, i
   });
 }
 
-// In a long span the inputs share one scale, so the small scales apply as integers.
+// In a long segment the inputs share one scale, so the small scales apply as integers.
 template <Format F, int Few>
 INLINE void add_long_block(const std::byte* w, int block, const LongInputs* x, int rows, int first,
                            ByRow<Ints>& totals) {
   static constexpr Packing K = packing(F);
   constexpr int kGroups = kBlock / K.group;
-  Block<F, Few> weights(w, block, first);
+  BlockWeights<F, Few> weights(w, block, first);
   Ints factors[kGroups][kWide<Few>];
   UNROLL for (int g = 0; g < kGroups; ++g) {
     UNROLL for (int v = 0; v < kWide<Few>; ++v) {
@@ -174,8 +175,8 @@ INLINE void add_long_block(const std::byte* w, int block, const LongInputs* x, i
 
 // Minimums and offsets each meet the sums of the inputs' groups. The totals end as zeros.
 template <Format F>
-INLINE void end_long_span(const std::byte* w, const LongInputs* x, int rows, int v,
-                          ByRow<Ints>& totals, ByRow<Floats>& sums) {
+INLINE void end_long_segment(const std::byte* w, const LongInputs* x, int rows, int v,
+                             ByRow<Ints>& totals, ByRow<Floats>& sums) {
   static constexpr Packing K = packing(F);
   constexpr int kPairs = K.minimum || offset(K) ? K.groups() / 2 : 0;
   Ints pairs[kPairs + 1];
@@ -198,7 +199,7 @@ INLINE void end_long_span(const std::byte* w, const LongInputs* x, int rows, int
 template <Format F, int Few>
 __attribute__((noinline)) void multiply_rows(const Product& p) {
   constexpr Layout kLayout = layout(F);
-  constexpr int kBlocks = kLayout.span / kBlock, kShare = kLayout.span_bytes / kBlocks;
+  constexpr int kBlocks = kLayout.segment / kBlock, kShare = kLayout.segment_bytes / kBlocks;
   const int rows = Few ? Few : p.rows;
   ByRow<Floats> sums;
   ByRow<Ints> totals;
@@ -206,11 +207,11 @@ __attribute__((noinline)) void multiply_rows(const Product& p) {
     UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Floats{}, totals[r][v] = Ints{};
   }
   const std::byte *w = p.weights, *x = p.inputs, *ahead = p.prefetch;
-  for (int s = 0; s < p.spans; ++s) {
+  for (int s = 0; s < p.segments; ++s) {
     if constexpr (kBlocks == 1) {
       fetch(ahead, kShare);
       for (int v = 0; v < kPanelVectors; v += kWide<Few>) {
-        add_short_span<F, Few>(w, reinterpret_cast<const ShortInputs*>(x), rows, v, sums);
+        add_short_segment<F, Few>(w, reinterpret_cast<const ShortInputs*>(x), rows, v, sums);
       }
     } else {
       auto* inputs = reinterpret_cast<const LongInputs*>(x);
@@ -220,9 +221,9 @@ __attribute__((noinline)) void multiply_rows(const Product& p) {
           add_long_block<F, Few>(w, b, inputs, rows, v, totals);
         }
       }
-      for (int v = 0; v < kPanelVectors; ++v) end_long_span<F>(w, inputs, rows, v, totals, sums);
+      for (int v = 0; v < kPanelVectors; ++v) end_long_segment<F>(w, inputs, rows, v, totals, sums);
     }
-    w += kLayout.span_bytes;
+    w += kLayout.segment_bytes;
     x += rows * kLayout.input_bytes;
     ahead += p.prefetch_step;
   }

@@ -36,6 +36,7 @@ constexpr int kLanes = 4, kPanelVectors = 4, kFloatTile = 6, kAttentionVectors =
 constexpr int kHeld = 2, kAbreast = 2, kFewRows = 3;
 #endif
 constexpr int kPanel = kLanes * kPanelVectors;
+static_assert(kPanel <= kWidestPanel, "rows of outputs are padded for a narrower panel");
 constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kLine = 64;
 
@@ -82,14 +83,18 @@ INLINE Floats clamp(Floats v, float low, float high) {
 INLINE Floats nearest(Floats v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
 INLINE Ints to_ints(Floats whole) { return __builtin_convertvector(whole, Ints); }
 
+// Exchanges the lanes that lie `distance` apart, which is a power of two.
+template <class Vector>
+INLINE Vector swapped(Vector v, int distance) {
+  Vector other;
+  UNROLL for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ distance];
+  return other;
+}
+
 // Combines the lanes pairwise, in a fixed order.
 template <class Vector, class Combine>
 INLINE auto reduce(Vector v, Combine combine) {
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    Vector other;
-    UNROLL for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ half];
-    v = combine(v, other);
-  }
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) v = combine(v, swapped(v, half));
   return v[0];
 }
 

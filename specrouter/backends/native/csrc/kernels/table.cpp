@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with ISA defined as its name.
 #include "attention.h"
+#include "kv_writing.h"
 #include "product.h"
 #include "quantise.h"
 #include "recurrence.h"
@@ -10,8 +11,8 @@
 
 namespace specrouter::isa {
 
-extern constinit const Kernels ISA{NAME_OF(ISA), layout, quantise,  encode, multiply,
-                                   attend,       store,  normalise, rotate, gate,
-                                   soft_cap,     halve,  convolve,  recur,  read};
+extern constinit const Kernels ISA{NAME_OF(ISA), layout, quantise, encode,    multiply, attend,
+                                   merge,        store,  hadamard, normalise, rotate,   gate,
+                                   soft_cap,     halve,  convolve, recur,     read};
 
 }  // namespace specrouter::isa

@@ -1,4 +1,4 @@
-// A state cannot forget a row. So it stays at `near.base`, which no rollback passes, and the near
+// A state cannot forget a row. So it stays at `local.base`, which no rollback passes, and the local
 // pages keep the inputs of the rows after it. Each pass replays those, and then its own.
 #include <algorithm>
 #include <cmath>
@@ -32,7 +32,7 @@ struct Visit {
 
 // A span, with the forks from it.
 struct Line {
-  const Near* near;
+  const Local* local;
   std::vector<Visit> visits;
 };
 
@@ -42,16 +42,14 @@ struct Recurring : Sizes {
 
   float* projected(int row) const { return pass.projected.data<float>() + row * stride; }
   uint16_t* halved(int row) const { return pass.spare.data<uint16_t>() + row * kept; }
-  uint16_t* journal(const Near& near, int position) const {
-    int page = near.pages[position / kPageSize];
-    return pass.stores.near->at(page, w.layer) + position % kPageSize * kept;
+  uint16_t* journal(const Local& local, int position) const {
+    int page = local.pages[position / kPageSize];
+    return pass.stores.local->at<uint16_t>(page, w.layer) + position % kPageSize * kept;
   }
   // A state is each head's matrix, and then the inputs that the convolution still needs.
-  float* matrices(int state) const {
-    return reinterpret_cast<float*>(pass.stores.states->at(state, w.layer));
-  }
+  float* matrices(int state) const { return pass.stores.states->at<float>(state, w.layer); }
   uint16_t* tail(int state) const {
-    return pass.stores.states->at(state, w.layer) + 2 * w.heads * matrix;
+    return pass.stores.states->at<uint16_t>(state, w.layer) + 2 * w.heads * matrix;
   }
 
   void record() const {
@@ -59,14 +57,14 @@ struct Recurring : Sizes {
     pass.cpu.threads.for_each(pass.count(), [&](int index, int) {
       const Row& row = pass.rows[index];
       pass.cpu.kernels.halve(projected(index) + values, int(kept), halved(index));
-      if (row.span->near.pages[row.position / kPageSize] < 0) return;
-      std::copy_n(halved(index), kept, journal(row.span->near, row.position));
+      if (row.span->local.pages[row.position / kPageSize] < 0) return;
+      std::copy_n(halved(index), kept, journal(row.span->local, row.position));
     });
     for (const Row& row : pass.rows) {
-      if (!row.first || row.span->near.fork < 0) continue;
+      if (!row.first || row.span->local.fork < 0) continue;
       int offset = row.position % kPageSize;
-      std::memmove(journal(row.span->near, row.position - offset),
-                   pass.stores.near->at(row.span->near.fork, w.layer),
+      std::memmove(journal(row.span->local, row.position - offset),
+                   pass.stores.local->at(row.span->local.fork, w.layer),
                    offset * kept * sizeof(uint16_t));
     }
   }
@@ -74,7 +72,7 @@ struct Recurring : Sizes {
   // The line that starts at row `next`, which then moves past it.
   Line line_from(int& next) const {
     const Span& span = *pass.rows[next].span;
-    const Near& near = span.near;
+    const Local& local = span.local;
     int first = next, start = span.positions.front(), end = span.positions.back() + 1;
     auto forks = [&](const Row& row) {
       return row.span->fork >= 0 && row.span->tokens.size() == 1 && span.fork < 0 &&
@@ -85,20 +83,20 @@ struct Recurring : Sizes {
     // State -1 is never written, so its tail is the zeros that come before a text.
     auto inputs_at = [&](int position) -> const uint16_t* {
       if (position >= start) return halved(first + position - start);
-      if (position >= near.base) return journal(near, position);
-      return tail(near.state) + (position - near.base + taps - 1) * kept;
+      if (position >= local.base) return journal(local, position);
+      return tail(local.state) + (position - local.base + taps - 1) * kept;
     };
-    Line line{&near, {}};
+    Line line{&local, {}};
     auto visit = [&](int position, int row, bool stays) {
-      Visit made{{}, row, stays, stays && near.into >= 0 && position + 1 == near.settle};
+      Visit made{{}, row, stays, stays && local.into >= 0 && position + 1 == local.until};
       for (int i = 0; i < taps - 1; ++i) made.inputs[i] = inputs_at(position - taps + 1 + i);
       made.inputs[taps - 1] = row < 0 ? inputs_at(position) : halved(row);
       for (int i = 1; i < taps && made.saved; ++i) {
-        std::copy_n(made.inputs[i], kept, tail(near.into) + (i - 1) * kept);
+        std::copy_n(made.inputs[i], kept, tail(local.into) + (i - 1) * kept);
       }
       line.visits.push_back(made);
     };
-    for (int position = near.base; position <= end; ++position) {
+    for (int position = local.base; position <= end; ++position) {
       for (int row = first + end - start; row < next; ++row) {
         if (pass.rows[row].position == position) visit(position, row, false);
       }
@@ -115,12 +113,12 @@ struct Recurring : Sizes {
     const Kernels& kernels = pass.cpu.kernels;
     for (const Visit& visit : line.visits) {
       Convolution c{visit.inputs, w.convolution.data(), taps, int(channels)};
-      for (int part : {0, 1}) {
-        float* own = out + part * w.key_dim;
-        if (part == 0 && visit.row < 0) continue;
-        kernels.convolve(c, int(part * keys) + head * w.key_dim, w.key_dim, own);
-        kernels.normalise(own, &lengths[part * w.key_dim], w.key_dim, kLengthEpsilon / w.key_dim,
-                          own);
+      for (int side : {0, 1}) {
+        float* vector = out + side * w.key_dim;
+        if (side == 0 && visit.row < 0) continue;
+        kernels.convolve(c, int(side * keys) + head * w.key_dim, w.key_dim, vector);
+        kernels.normalise(vector, &lengths[side * w.key_dim], w.key_dim, kLengthEpsilon / w.key_dim,
+                          vector);
       }
       kernels.convolve(c, int(2 * keys) + head * group * w.dim, group * w.dim, out + 2 * w.key_dim);
       out += visit_floats();
@@ -144,10 +142,10 @@ struct Recurring : Sizes {
                  .rate = 1 / (1 + std::exp(-from_half(gates[0]))),
                  .out = visit.row < 0 ? nullptr : mixed + visit.row * values + place * w.dim,
                  .kept = visit.kept,
-                 .saved = visit.saved ? matrices(line.near->into) + head * matrix : nullptr};
+                 .saved = visit.saved ? matrices(line.local->into) + head * matrix : nullptr};
     }
     const float* state =
-        line.near->state < 0 ? nullptr : matrices(line.near->state) + head * matrix;
+        line.local->state < 0 ? nullptr : matrices(line.local->state) + head * matrix;
     pass.cpu.kernels.recur({state, rows, count, w.key_dim, w.dim, scratch});
     for (int i = 0; i < count; ++i) {
       if (!rows[i].out) continue;
@@ -172,10 +170,10 @@ struct Recurring : Sizes {
     pass.cpu.threads.for_each(int(lines.size()) * w.key_heads, [&](int task, int thread) {
       const Line& line = lines[task / w.key_heads];
       int key_head = task % w.key_heads;
-      float* own = scratch + thread * each;
-      convolve(line, key_head, lengths, own + matrix);
+      float* spare = scratch + thread * each;
+      convolve(line, key_head, lengths, spare + matrix);
       for (int head = key_head * group; head < (key_head + 1) * group; ++head) {
-        recur(line, head, own + matrix, &rows[thread * most], own, mixed);
+        recur(line, head, spare + matrix, &rows[thread * most], spare, mixed);
       }
     });
   }
@@ -194,8 +192,9 @@ void DeltaNet::check(const Pass& pass) const {
               decays.size() == size_t(heads) && decay_biases.size() == size_t(heads) &&
               pass.fits(norm, dim),
           "a layer's weights do not have the shapes of the model");
-  require(pass.stores.near->holds(layer, kPageSize * s.kept) &&
-              pass.stores.states->holds(layer, 2 * heads * s.matrix + (s.taps - 1) * s.kept),
+  size_t row_bytes = s.kept * sizeof(uint16_t), matrix_bytes = s.matrix * sizeof(float);
+  require(pass.stores.local->holds(layer, kPageSize * row_bytes) &&
+              pass.stores.states->holds(layer, heads * matrix_bytes + (s.taps - 1) * row_bytes),
           "a layer does not fit its store of states");
 }
 

@@ -27,26 +27,36 @@ struct Mixing {
   std::vector<Group> groups{};
   std::vector<int> group_at{}, row_at{};  // By place.
 
-  // Ties go to the lower number. NaN chooses some expert, and shows in its share.
-  void choose(float* scores, Choice* own) const {
-    int count = int(w.experts.size());
-    float top = *std::max_element(scores, scores + count), all = 0, kept = 0;
+  // Turns scores into weights, none below zero. Returns what divides a weight to give its share.
+  float weigh(float* scores, int count) const {
+    if (w.scoring == Scoring::sigmoid) {
+      for (int e = 0; e < count; ++e) scores[e] = 1 / (1 + std::exp(-scores[e]));
+      return 1;
+    }
+    float top = *std::max_element(scores, scores + count), all = 0;
     for (int e = 0; e < count; ++e) all += scores[e] = std::exp(scores[e] - top);
+    return all;
+  }
+
+  // Ties go to the lower number. NaN chooses some expert, and shows in its share.
+  void choose(float* scores, Choice* choices) const {
+    int count = int(w.experts.size());
+    float all = weigh(scores, count), kept = 1e-20f;  // Sigmoids may all be zero.
     for (int i = 0; i < w.chosen; ++i) {
       float* best = std::max_element(scores, scores + count);
-      own[i] = {int(best - scores), *best, 0};
+      choices[i] = {int(best - scores), *best, 0};
       kept += *best;
       *best = -1;
     }
     for (int i = 0; i < w.chosen; ++i) {
-      own[i].share *= w.scales[own[i].expert] / (w.normalised ? kept : all);
+      choices[i].share *= w.scales[choices[i].expert] / (w.normalised ? kept : all);
     }
   }
 
-  void route() {
+  void route(const Gains& norm) {
     size_t stride = w.router->padded_outputs();
     float* scores = pass.projected.reserve<float>(pass.count() * stride);
-    pass.project_stream({w.router}, w.router_norm, scores, stride);
+    pass.project_stream({w.router}, norm, scores, stride);
     pass.cpu.threads.for_each(pass.count(), [&](int row, int) {
       choose(scores + row * stride, &choices[row * w.chosen]);
     });
@@ -102,7 +112,7 @@ void Experts::check(const Pass& pass) const {
 
 void Experts::run(Pass& pass, Flow flow) const {
   Mixing mixing{*this, pass};
-  mixing.route();
+  mixing.route(router_norm.empty() ? flow.norm : router_norm);
   int inner = experts[0].down->inputs();
   size_t places = mixing.choices.size(), width = pass.width;
   size_t stride = size_t(2) * inner + kWidestPanel;

@@ -38,9 +38,9 @@ void LayerInput::run(Pass& pass, Flow flow) const {
   float* gates = pass.projected.reserve<float>(pass.count() * size);
   pass.project_stream({gate}, flow.norm, gates, size);
   pass.project(*output, flow.out, pass.width, flow.accumulate, [&](int row, int) {
-    const float* own = pass.inputs.data<float>() + pass.rows[row].index * pass.layer_inputs;
+    const float* inputs = pass.inputs.data<float>() + pass.rows[row].index * pass.layer_inputs;
     float* gated = gates + row * size;
-    pass.cpu.kernels.gate(activation, gated, own + layer * size, int(size), gated);
+    pass.cpu.kernels.gate(activation, gated, inputs + layer * size, int(size), gated);
     return gated;
   });
 }

@@ -13,7 +13,7 @@ struct SelfAttention {
   Shared output;
   int heads, kv_heads, dim;
   int made;   // 2: keys and values. 1: keys, which are the values too. 0: it reads another layer's.
-  int layer;  // In the near store if it has a window, and else in the far one.
+  int layer;  // In the local store if it has a window, and else in the global one.
   int window;
   int rope;  // Among the pass's, or -1.
   float scale;
@@ -28,10 +28,12 @@ struct SelfAttention {
 
 // A gated delta rule behind a short convolution.
 struct DeltaNet {
+  static constexpr bool kRecurrent = true;  // A pass then checks its spans' states.
+
   Stack inputs;  // The outputs' gates, queries, keys, values, and each head's rate and decay.
   Shared output;
   int key_heads, heads, key_dim, dim;
-  int layer;                       // In the near store and among the states.
+  int layer;                       // In the local store and among the states.
   std::vector<float> convolution;  // [tap][channel]
   std::vector<float> decays, decay_biases;
   Gains norm;
@@ -51,11 +53,15 @@ struct Mlp {
   void run(Pass& pass, Flow flow) const;
 };
 
+// How a router's scores become the experts' shares.
+enum class Scoring { softmax, sigmoid };
+
 struct Experts {
   Shared router;
-  Gains router_norm;
+  Gains router_norm;  // With none, the router reads what the experts do.
   std::vector<Mlp> experts;
   std::vector<float> scales;  // For each expert.
+  Scoring scoring;
   int chosen;
   bool normalised;  // Whether the chosen ones' shares add up to one.
 

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "attention_plan.h"
 #include "parts.h"
 
 namespace specrouter {
@@ -10,26 +11,29 @@ namespace {
 struct Attending {
   const SelfAttention& w;
   Pass& pass;
-  const KvStore& store = w.window ? *pass.stores.near : *pass.stores.far;
+  const KvStore& store = w.window ? *pass.stores.local : *pass.stores.global;
   const int group = w.heads / w.kv_heads;
-  const size_t query_size = size_t(1 + w.gated) * w.dim, head_size = size_t(2) * kPageSize * w.dim;
+  const size_t query_size = size_t(1 + w.gated) * w.dim;
+  const size_t head_bytes = KvPage{pass.stores.type, w.dim}.bytes();
+  const size_t partial_size = w.dim + kPartialExtra;
   const size_t outputs = w.heads * query_size + size_t(w.made) * w.kv_heads * w.dim;
   const size_t stride = outputs + kWidestPanel, mixed_width = size_t(w.heads) * w.dim;
 
-  const std::vector<int>& pages(const Span& span) const {
-    return w.window ? span.near.pages : span.pages;
+  std::byte* head_at(int page, int head) const {
+    return store.at(page, w.layer) + head * head_bytes;
   }
-  uint16_t* head_at(int page, int head) const { return store.at(page, w.layer) + head * head_size; }
   float* query(int row, int head) const {
     return pass.projected.data<float>() + row * stride + head * query_size;
   }
 
   void turn(float* values, const Gains& norm, const Row& row) const {
     pass.normalised(values, norm, values);
-    if (w.rope < 0) return;
-    size_t half = pass.ropes[w.rope].frequencies.size();
-    const float* cosines = pass.angles[w.rope].data<float>() + row.index * 2 * half;
-    pass.cpu.kernels.rotate(values, cosines, cosines + half, int(2 * half));
+    if (w.rope >= 0) {
+      size_t half = pass.ropes[w.rope].frequencies.size();
+      const float* cosines = pass.angles[w.rope].data<float>() + row.index * 2 * half;
+      pass.cpu.kernels.rotate(values, cosines, cosines + half, int(2 * half));
+    }
+    if (pass.stores.type == KvType::int8) pass.cpu.kernels.hadamard(values, w.dim);
   }
 
   void write(int index, int head, float* spare) const {
@@ -39,12 +43,13 @@ struct Attending {
     float* value = w.made == 1 ? spare : key + w.kv_heads * w.dim;
     pass.normalised(value, w.value_norm, value);
     turn(key, w.key_norm, row);
-    int page = w.window ? pages(*row.span)[row.position / kPageSize] : row.slot / kPageSize;
-    int fork = w.window ? row.span->near.fork : row.span->fork;
+    int page = w.window ? row.span->local.pages[row.position / kPageSize] : row.slot / kPageSize;
+    int fork = w.window ? row.span->local.fork : row.span->fork;
     if (row.first && fork >= 0) {
-      std::memmove(head_at(page, head), head_at(fork, head), head_size * sizeof(uint16_t));
+      std::memmove(head_at(page, head), head_at(fork, head), head_bytes);
     }
-    pass.cpu.kernels.store(key, value, w.dim, head_at(page, head), row.slot % kPageSize);
+    pass.cpu.kernels.store(pass.stores.type, key, value, w.dim, head_at(page, head),
+                           row.slot % kPageSize);
   }
 
   // Threads take whole heads: neighbouring positions share the cache lines of a head's keys.
@@ -65,64 +70,52 @@ struct Attending {
     });
   }
 
-  // For one KV head, query i is head i % group of row i / group.
-  const Row& row_of(int query) const { return pass.rows[query / group]; }
-
-  // A tile stays within one span and the forks that follow it.
-  void attend(float* mixed) const {
-    int queries = pass.count() * group;
-    std::vector<int> starts, shared;
-    size_t longest = 0;
-    for (int i = 0; i < queries; ++i) {
-      const Span& span = *row_of(i).span;
-      longest = std::max(longest, size_t(row_of(i).position) + 1);
-      bool follows = i > 0 && &span == row_of(i - 1).span;
-      if (i == 0 || i - starts.back() == kQueryTile || !(follows || span.fork >= 0)) {
-        starts.push_back(i);
-        shared.push_back(int(pages(span).size()));
-      } else if (!follows) {
-        const std::vector<int>& first = pages(*row_of(starts.back()).span);
-        auto same = std::ranges::mismatch(first, pages(span)).in1 - first.begin();
-        shared.back() = std::min(shared.back(), int(same));
-      }
+  // A batch's queries for one KV head, with their partial results in `partials`.
+  void fill(const AttentionPlan& plan, const QueryBatch& batch, int head, float* partials,
+            Query* queries) const {
+    for (int i = 0; i < batch.count; ++i) {
+      const PlannedQuery& planned = plan.queries[batch.first + i];
+      queries[i] = planned.query;
+      queries[i].numbers = query(planned.row, head * group + planned.member);
+      queries[i].partials = partials;
+      partials += planned.chunks() * partial_size;
     }
-    int tiles = int(starts.size());
-    starts.push_back(queries);
-    size_t scratch = kQueryTile * (longest / kScorePadding + 3) * kScorePadding;
-    float* scores = pass.per_thread.reserve<float>(pass.cpu.threads.count() * scratch);
-    pass.cpu.threads.for_each(w.kv_heads * tiles, [&](int task, int thread) {
-      int tile = task % tiles;
-      Attention a{};
-      a.shared = shared[tile];
-      a.count = starts[tile + 1] - starts[tile];
-      a.scores = scores + thread * scratch;
-      attend_tile(a, task / tiles, starts[tile], mixed);
-    });
   }
 
-  void attend_tile(Attention& a, int head, int first, float* mixed) const {
-    a.head = head_at(0, head);
-    a.page_stride = store.page_stride();
-    a.dim = w.dim;
-    a.scale = w.scale;
-    if (int reach = w.window ? 0 : row_of(first).span->reach) {
-      int earliest = row_of(first).position;
-      for (int q = 1; q < a.count; ++q) earliest = std::min(earliest, row_of(first + q).position);
-      a.skipped = std::max(0, (earliest - reach) / kPageSize - 1);
-    }
-    for (int q = 0; q < a.count; ++q) {
-      int row = (first + q) / group, own = head * group + (first + q) % group;
-      a.queries[q] = query(row, own);
-      a.out[q] = mixed + row * mixed_width + own * w.dim;
-      a.pages[q] = pages(*pass.rows[row].span).data();
-      a.lengths[q] = pass.rows[row].position + 1 - a.skipped * kPageSize;
-      a.starts[q] = w.window ? std::max(0, a.lengths[q] - w.window)
-                             : std::min(pass.earliest, a.lengths[q] - 1);
-    }
-    pass.cpu.kernels.attend(a);
-    for (int q = 0; q < a.count && w.gated; ++q) {
-      pass.cpu.kernels.gate(Activation::sigmoid, a.queries[q] + w.dim, a.out[q], w.dim, a.out[q]);
-    }
+  void finish(const PlannedQuery& planned, const Query& query, int head, float* mixed) const {
+    float* out = mixed + planned.row * mixed_width + (head * group + planned.member) * w.dim;
+    pass.cpu.kernels.merge(query.partials, planned.chunks(), w.dim, out);
+    if (w.gated) pass.cpu.kernels.gate(Activation::sigmoid, query.numbers + w.dim, out, w.dim, out);
+  }
+
+  void attend(float* mixed) const {
+    Threads& threads = pass.cpu.threads;
+    AttentionPlan plan(pass, w);
+    size_t per_thread = size_t(kMostQueries) * w.dim + plan.thread_partials * partial_size;
+    float* scratch = pass.per_thread.reserve<float>(threads.count() * per_thread);
+    float* common = pass.partials.reserve<float>(plan.common_partials * partial_size);
+
+    auto run = [&](const AttentionTask& task, int thread, bool attends, bool merges) {
+      const QueryBatch& batch = plan.batches[task.batch];
+      float* spare = scratch + thread * per_thread;
+      Query queries[kMostQueries];
+      fill(plan, batch, task.head,
+           task.partials < 0 ? spare + kMostQueries * w.dim : common + task.partials * partial_size,
+           queries);
+      if (attends) {
+        pass.cpu.kernels.attend({head_at(0, task.head), ptrdiff_t(store.page_bytes()),
+                                 pass.stores.type, w.dim, w.scale, queries, batch.count,
+                                 task.first_chunk, task.end_chunk, spare});
+      }
+      for (int i = 0; merges && i < batch.count; ++i) {
+        finish(plan.queries[batch.first + i], queries[i], task.head, mixed);
+      }
+    };
+    threads.for_each(int(plan.tasks.size()), [&](int index, int thread) {
+      run(plan.tasks[index], thread, true, plan.tasks[index].partials < 0);
+    });
+    threads.for_each(int(plan.merges.size()),
+                     [&](int index, int thread) { run(plan.merges[index], thread, false, true); });
   }
 };
 
@@ -131,7 +124,7 @@ struct Attending {
 void SelfAttention::check(const Pass& pass) const {
   require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0 && dim > 0 && dim % 16 == 0,
           "heads must be a multiple of 16 wide, and query heads a multiple of KV heads");
-  require(made >= 0 && made <= 2 && window >= 0 && (growth == 0 || period > 0),
+  require(made >= 0 && made <= 2 && window >= 0 && scale > 0 && (growth == 0 || period > 0),
           "a layer's attention has an impossible setting");
   size_t all = size_t(heads) * dim, kept = size_t(kv_heads) * dim;
   require(
@@ -142,7 +135,8 @@ void SelfAttention::check(const Pass& pass) const {
   require(rope < int(pass.ropes.size()) &&
               (rope < 0 || 2 * pass.ropes[rope].frequencies.size() <= size_t(dim)),
           "a rotary embedding is wider than its heads");
-  require((window ? pass.stores.near : pass.stores.far)->holds(layer, 2 * kPageSize * kept),
+  size_t bytes = kv_heads * KvPage{pass.stores.type, dim}.bytes();
+  require((window ? pass.stores.local : pass.stores.global)->holds(layer, bytes),
           "a layer does not fit its KV store");
 }
 
