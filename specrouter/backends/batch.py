@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from specrouter.models.executor import PAGE_SIZE, Near, Span
+from specrouter.models.executor import PAGE_SIZE, Local, Span
 
 # A tile is its first row, its number of rows, where its page table starts, and its reach.
 TILE_FIELDS = 4
-# A line is a whole span: a tile's first three fields, then `Near`'s state, base, into and settle.
+# A line is a whole span: a tile's first three fields, then `Local`'s state, base, into and until.
 LINE_FIELDS = 7
 
 
@@ -20,7 +20,7 @@ class Form(NamedTuple):
     """What all the batches of one model have in common."""
 
     tile: int  # The most rows of one span that the kernel attends to together.
-    # The slot that rows with no page write to: in the far pages, and in any near ones.
+    # The slot that rows with no page write to: in the global pages, and in any local ones.
     spares: Sequence[int]
     lines: bool = False  # Whether a kernel reads recurrent states.
 
@@ -59,17 +59,17 @@ def exact_shape(spans: Sequence[Span], form: Form) -> Shape:
 
 
 def views(spans: Sequence[Span], form: Form) -> list[Sequence[Span]]:
-    """The spans and, if there is a spare slot for them too, the same rows in the near pages."""
-    return [spans, *([_near(span, spare) for span in spans] for spare in form.spares[1:])]
+    """The spans and, if there is a spare slot for them too, the same rows in the local pages."""
+    return [spans, *([_local(span, spare) for span in spans] for spare in form.spares[1:])]
 
 
-def _near(span: Span, spare: int) -> Span:
-    if not span.near:
+def _local(span: Span, spare: int) -> Span:
+    if not span.local:
         return span
-    pages = span.near.pages
+    pages = span.local.pages
     places = [(pages[p // PAGE_SIZE], p % PAGE_SIZE) for p in span.positions]
     slots = [spare if page < 0 else page * PAGE_SIZE + offset for page, offset in places]
-    return span._replace(slots=slots, pages=pages, fork=span.near.fork)
+    return span._replace(slots=slots, pages=pages, fork=span.local.fork)
 
 
 def pack(spans: Sequence[Span], shape: Shape, spare: int) -> torch.Tensor:
@@ -90,9 +90,9 @@ def pack(spans: Sequence[Span], shape: Shape, spare: int) -> torch.Tensor:
         for row in range(first, end, shape.tile):
             tiles += (row, min(shape.tile, end - row), len(tables), span.reach)
         if shape.lines:
-            near = span.near or Near(span.pages)
+            local = span.local or Local(span.pages)
             lines += (first, end - first, len(tables))
-            lines += (near.state, near.base, near.into, near.settle)
+            lines += (local.state, local.base, local.into, local.until)
         tables += span.pages[: max(span.positions) // PAGE_SIZE + 1]
     counts = [len(tokens), len(tiles) // TILE_FIELDS]
     fields = (counts, tokens, positions, slots, wanted, copied, copies, tiles, lines)
@@ -141,11 +141,6 @@ class Batch:
             moved._view(self._packed.to(device))
         return self._elsewhere[device]
 
-    def feed(self, tokens: torch.Tensor | None) -> None:
-        """Replaces the first rows' tokens by some that the host has not seen."""
-        if tokens is not None:
-            self.tokens[: len(tokens)] = tokens
-
     def _view(self, packed: torch.Tensor) -> None:
         sizes = _sizes(self.shape)
         self._packed = packed
@@ -155,14 +150,10 @@ class Batch:
         self.tiles, self.lines, self.tables = parts[7:]
 
 
-def batches_of(
-    spans: Sequence[Span], form: Form, device: torch.device, tokens: torch.Tensor | None
-) -> list[Batch]:
+def batches_of(spans: Sequence[Span], form: Form, device: torch.device) -> list[Batch]:
     """One for each of `views`, with no padding."""
     shape = exact_shape(spans, form)
-    batches = [
-        Batch(upload(pack(own, shape, spare), device), shape, own)
-        for own, spare in zip(views(spans, form), form.spares, strict=True)
+    return [
+        Batch(upload(pack(view, shape, spare), device), shape, view)
+        for view, spare in zip(views(spans, form), form.spares, strict=True)
     ]
-    batches[0].feed(tokens)
-    return batches

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from specrouter.models import machine
+from specrouter.models.pool_file import PoolSpec
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,15 @@ _AMPERE = (8, 0)  # The first with bfloat16, and with the asynchronous copies th
 class Card(NamedTuple):
     bfloat16: bool = True
     obstacle: str | None = "it is not on an NVIDIA GPU"  # To our own kernels, if there is any.
+
+
+def may_use_gpu(pool: PoolSpec, backend: str) -> bool:
+    """If not, the GPUs are left alone. A copy of the target lies wherever the target does."""
+    for model in (pool.target, *(each for each in pool.drafters if not each.from_target)):
+        is_native = (backend if model.backend == "auto" else model.backend) == "native"
+        if model.device != "cpu" and not (model.device == "auto" and is_native):
+            return True
+    return False
 
 
 def cards_of(devices: Iterable[str]) -> dict[str, Card]:

@@ -1,31 +1,32 @@
 """Which models our own kernels cover, on the CPU and on a GPU alike."""
 
-from specrouter.models.architecture import Attention, DeltaNet, Experts, GatedMlp
+from collections.abc import Container, Iterable
+
+from specrouter.models.parts.part import Part
 from specrouter.models.sources.source import FLOATS, Source
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 
 
-def uncovered(source: Source) -> str | None:
-    """Why only transformers can run this one, if that is so."""
+def lacking(table: Container[type[Part]], parts: Iterable[Part]) -> str | None:
+    """Names the first of the parts for which a back end's table has no code."""
+    names = (type(part).__name__ for part in parts if type(part) not in table)
+    return next((f"the back end has no code for its part {name}" for name in names), None)
+
+
+def uncovered(source: Source, table: Container[type[Part]]) -> str | None:
+    """Why the back end with this table of parts cannot run the model, if that is so."""
     architecture = source.architecture
-    if architecture.gap:
-        return architecture.gap
+    if why_not := architecture.gap or lacking(table, architecture.parts):
+        return why_not
     if source.quantised:
         return "its checkpoint is already quantised"
     types = source.types
     if not source.in_blocks and not FLOATS.keys() >= set(types):
         return f"its weights are {' and '.join(sorted(types))}"
-    widths, heads = [architecture.width], list[int]()
-    for part in {part for layer in architecture.layers for part in layer.parts}:
-        if isinstance(part, Attention | DeltaNet):
-            widths.append(part.heads * part.value_dim)
-            heads += (part.value_dim, part.key_dim if isinstance(part, DeltaNet) else part.head_dim)
-            continue
-        mlp = part.each if isinstance(part, Experts) else part
-        if mlp.activation not in ACTIVATIONS:
-            return f"its activation is {mlp.activation}"
-        widths.append(mlp.inner if isinstance(mlp, GatedMlp) else mlp.width)
-    if any(width % 32 for width in widths) or any(dim % 16 for dim in heads):
-        return "its widths are not multiples of 32, or its heads' of 16"
+    for inner, head_dims, activation in (part.needs() for part in architecture.parts):
+        if activation and activation not in ACTIVATIONS:
+            return f"its activation is {activation}"
+        if architecture.width % 32 or inner % 32 or any(dim % 16 for dim in head_dims):
+            return "its widths are not multiples of 32, or its heads' of 16"
     return None

@@ -66,24 +66,25 @@ class Graphs:
         ]
         size = packed_size(shapes[-1])
         self._packed = [torch.zeros(size, dtype=torch.long, device=device) for _ in form.spares]
-        self._batches = {shape: [Batch(own, shape) for own in self._packed] for shape in shapes}
+        self._batches = {
+            shape: [Batch(buffer, shape) for buffer in self._packed] for shape in shapes
+        }
         self._replays: dict[Shape, Pass] = {}
         for shape in reversed(shapes):  # The largest first, whose memory the others reuse.
             self._fill([], shape)
             self._replays[shape] = record(partial(run, self._batches[shape]))
 
-    def forward(self, spans: Sequence[Span], tokens: torch.Tensor | None) -> torch.Tensor | None:
+    def forward(self, spans: Sequence[Span]) -> torch.Tensor | None:
         """None if no graph is large enough. The next replay overwrites the result."""
         need = exact_shape(spans, self._form)
-        for shape, batches in self._batches.items():
+        for shape in self._batches:
             if shape.rows >= need.rows and shape.copies >= need.copies:
                 self._fill(spans, shape)
-                batches[0].feed(tokens)
                 return self._replays[shape]()[: need.wanted]
         return None
 
     def _fill(self, spans: Sequence[Span], shape: Shape) -> None:
         form = self._form
-        for own, spare, into in zip(views(spans, form), form.spares, self._packed, strict=True):
-            packed = staged(pack(own, shape, spare), into.device)
+        for view, spare, into in zip(views(spans, form), form.spares, self._packed, strict=True):
+            packed = staged(pack(view, shape, spare), into.device)
             into[: len(packed)].copy_(packed, non_blocking=True)

@@ -5,23 +5,23 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from specrouter.errors import SetupError
-from specrouter.models.bound import Bound
 from specrouter.models.executor import PAGE_SIZE, Capacity
+from specrouter.models.local_limits import LocalLimits
 from specrouter.models.placement import Placement
 
 _USUAL_CPU_MEMORY = 4 << 30  # The prefix cache fills all that it is given.
 _USUAL_CONTEXTS = 64  # Twice the usual --max-running, so that half can be cached prefixes.
-_USUAL_SEATS = 8  # With one whole context, on a CPU that has the memory.
+_USUAL_REQUESTS = 8  # With one whole context, on a CPU that has the memory.
 _FEWEST_PAGES = 4  # With fewer, hardly a chat template fits.
 
 
 class KvPlan(NamedTuple):
     pages: int
-    bounds: dict[str, Bound]  # Any other model has as many near pages as others.
+    local_limits: dict[str, LocalLimits]  # Any other model has as many local pages as others.
 
     def capacity(self, model: str) -> Capacity:
-        bound = self.bounds.get(model)
-        return Capacity(self.pages, *((bound.pages, bound.states) if bound else (self.pages, 0)))
+        limits = self.local_limits.get(model)
+        return Capacity(self.pages, *((limits.pages, limits.states) if limits else (self.pages, 0)))
 
 
 @dataclass
@@ -35,9 +35,11 @@ class KvPlanner:
 
     def plan(self) -> KvPlan:
         """Windows keep all their positions if a request's would be no fewer, or would not fit."""
-        bounds = {p.spec.name: bound for p in self.owners if (bound := p.bound)}
-        needed = {name: bound for name, bound in bounds.items() if not bound.window}
-        useful = {name: bound for name, bound in bounds.items() if bound.quota < self._whole}
+        local_limits = {p.spec.name: limits for p in self.owners if (limits := p.limits)}
+        needed = {name: limits for name, limits in local_limits.items() if not limits.window}
+        useful = {
+            name: limits for name, limits in local_limits.items() if limits.quota < self._whole
+        }
         try:
             return self._with(needed | useful)
         except SetupError:
@@ -49,21 +51,24 @@ class KvPlanner:
     def _whole(self) -> int:
         return -(-self.context // PAGE_SIZE)
 
-    def _with(self, bounds: dict[str, Bound]) -> KvPlan:
-        def planned(pages: int, seats: int) -> KvPlan:
-            return KvPlan(pages, {name: replace(b, seats=seats) for name, b in bounds.items()})
+    def _with(self, local_limits: dict[str, LocalLimits]) -> KvPlan:
+        def planned(pages: int, max_requests: int) -> KvPlan:
+            return KvPlan(
+                pages,
+                {name: replace(b, max_requests=max_requests) for name, b in local_limits.items()},
+            )
 
         least = self._whole if self.fixed else min(self._whole, _FEWEST_PAGES)
         devices = dict.fromkeys(device for p in self.owners for device in p.shares)
         sizes = {d: (self._bytes(planned(1, 0), d), self._bytes(planned(0, 1), d)) for d in devices}
         if self.memory:
-            page, seat = (round(sum(each)) for each in zip(*sizes.values(), strict=True))
-            if self.memory < (needed := least * page + seat):
+            page, per_request = (round(sum(each)) for each in zip(*sizes.values(), strict=True))
+            if self.memory < (needed := least * page + per_request):
                 raise SetupError(
                     f"--kv-memory is too small for {min(self.context, least * PAGE_SIZE)} tokens; "
                     f"raise it to {-(-needed // 2**20)}MiB"
                 )
-            plan = smallest = planned(*self._divide(self.memory, page, seat, least))
+            plan = smallest = planned(*self._divide(self.memory, page, per_request, least))
         else:
             counts = [self._usual(device, *sizes[device], least) for device in devices]
             plan, smallest = (
@@ -81,26 +86,33 @@ class KvPlanner:
                 )
         return plan
 
-    def _usual(self, device: str, page: float, seat: float, least: int) -> tuple[int, int]:
+    def _usual(self, device: str, page: float, per_request: float, least: int) -> tuple[int, int]:
         if device.startswith("cuda"):
             memory = 0.9 * self.room[device]
         else:  # The rest of the machine lives in this memory too.
-            wished = max(_USUAL_CPU_MEMORY, self._whole * page + _USUAL_SEATS * seat)
+            wished = max(_USUAL_CPU_MEMORY, self._whole * page + _USUAL_REQUESTS * per_request)
             memory = min(wished, self.room[device] / 2)
-        pages, seats = self._divide(memory, page, seat, least)
-        return max(least, min(pages, _USUAL_CONTEXTS * self._whole)), seats
+        pages, max_requests = self._divide(memory, page, per_request, least)
+        return max(least, min(pages, _USUAL_CONTEXTS * self._whole)), max_requests
 
-    def _divide(self, memory: float, page: float, seat: float, least: int) -> tuple[int, int]:
-        """Pages and seats. Each gets about half, but a whole context comes before many seats."""
-        wanted = self._whole * page if self._whole * page + _USUAL_SEATS * seat <= memory else 0
+    def _divide(
+        self, memory: float, page: float, per_request: float, least: int
+    ) -> tuple[int, int]:
+        """Pages and requests. Each gets about half, but a whole context comes first."""
+        context = self._whole * page
+        wanted = context if context + _USUAL_REQUESTS * per_request <= memory else 0
         for_pages = max(least * page, wanted, memory / 2 if page else 0)
-        seats = (
-            max(1, min(_USUAL_CONTEXTS, int((memory - for_pages) // seat)))
-            if seat
+        max_requests = (
+            max(1, min(_USUAL_CONTEXTS, int((memory - for_pages) // per_request)))
+            if per_request
             else _USUAL_CONTEXTS
         )
-        pages = int((memory - seats * seat) // page) if page else _USUAL_CONTEXTS * self._whole
-        return pages, seats
+        pages = (
+            int((memory - max_requests * per_request) // page)
+            if page
+            else _USUAL_CONTEXTS * self._whole
+        )
+        return pages, max_requests
 
     def _bytes(self, plan: KvPlan, device: str) -> float:
         return sum(

@@ -4,6 +4,7 @@ import torch
 
 from specrouter.backends.batch import Batch
 from specrouter.models.executor import PAGE_SIZE, Capacity
+from specrouter.models.parts.part import RecurrentState
 
 
 class KvStore:
@@ -34,17 +35,20 @@ class KvMemory:
     """A model's, which the drafters made from it share."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.far = KvStore(capacity.pages)
-        self.near = KvStore(capacity.near)
+        self.global_ = KvStore(capacity.pages)
+        self.local = KvStore(capacity.local)
         self._count = capacity.states
-        self._states: dict[int, tuple[torch.Tensor, ...]] = {}
+        self._states: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def spares(self, near: bool) -> list[int]:
+    def spares(self, local: bool) -> list[int]:
         """As `Form` has them."""
-        return [self.far.spare, *[self.near.spare] * near]
+        return [self.global_.spare, *[self.local.spare] * local]
 
-    def states(self, layer: int, *like: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """For each part of a recurrent layer's state: [state][that part]."""
+    def states(
+        self, layer: int, shape: RecurrentState, like: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A recurrent layer's matrices and tails, each [state][...]."""
         if layer not in self._states:
-            self._states[layer] = tuple(one.new_empty((self._count, *one.shape)) for one in like)
+            matrices = like.new_empty((self._count, *shape.matrices), dtype=torch.float32)
+            self._states[layer] = matrices, like.new_empty((self._count, *shape.tail))
         return self._states[layer]

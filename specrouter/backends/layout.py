@@ -6,9 +6,9 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from specrouter.backends.cards import Card
-from specrouter.backends.coverage import uncovered
 from specrouter.backends.kv_plan import KvPlan, KvPlanner
-from specrouter.backends.native.support import obstacle
+from specrouter.backends.native import support as native
+from specrouter.backends.triton import support as triton
 from specrouter.errors import SetupError
 from specrouter.models import machine
 from specrouter.models.executor import PAGE_SIZE, Capacity
@@ -42,9 +42,10 @@ class Layout:
         sources: Mapping[str, Source],
         free: Mapping[str, int],
         backend: str = "auto",
-        distrusted: Mapping[tuple[str, str], str] | None = None,
-        hub_kernels: bool = True,
+        failed_checks: Mapping[tuple[str, str], str] | None = None,
+        hub_kernels: bool = False,
         cards: Mapping[str, Card] | None = None,
+        kv_dtype: str = "auto",
     ) -> None:
         self._free = free
         self._room = {device: float(size - _working(device)) for device, size in free.items()}
@@ -52,10 +53,16 @@ class Layout:
         self._sources = sources
         self._backend = backend
         self._hub_kernels = hub_kernels
-        self._distrusted = distrusted or {}  # Why a model failed its check on a back end.
+        self._failed_checks = failed_checks or {}  # Why a model failed its check on a back end.
         self._cards = cards or {}
+        self._kv_dtype = kv_dtype
 
         target = self._place(pool.target)
+        if target.kv_dtype != kv_dtype:
+            raise SetupError(
+                f"--kv-dtype {kv_dtype} needs the native back end, but {target.spec.name} runs on "
+                f"{target.spec.backend}; leave it out, or use --backend native"
+            )
         drafters: list[Placement] = []
         for spec in pool.drafters:
             if spec.from_target:
@@ -63,7 +70,7 @@ class Layout:
             elif isinstance(head := sources[spec.model], Head):
                 drafter = self._attach(spec, head, target)
             else:
-                drafter = self._place(spec, near=target.shares)
+                drafter = self._place(spec, target_devices=target.shares)
             drafters += filter(None, [drafter])
         # Cheapest first, and the target last. A head verifies nothing, so it is below any model.
         drafters.sort(key=lambda p: (not isinstance(p, HeadPlacement), p.read_bytes))
@@ -74,27 +81,33 @@ class Layout:
         owners = [p for p in self.placements if not p.spec.from_target]
         return KvPlanner(owners, self._room, self._free, context, memory, fixed).plan()
 
-    def _place(self, spec: ModelSpec, near: Container[str] = ()) -> Placement:
+    def _place(self, spec: ModelSpec, target_devices: Container[str] = ()) -> Placement:
         source = self._sources[spec.model]
         if (source.quantised or source.in_blocks) and spec.quantization not in ("none", "auto"):
             raise SetupError(f"{spec.model} is already quantised; leave its quantization out")
         wanted = spec.backend if spec.backend != "auto" else self._backend
         if spec.device != "auto":
             devices = [self._known(device) for device in spec.device.split(",")]
+        elif wanted == "native":
+            devices = ["cpu"]
         else:
-            devices = ["cpu"] if wanted == "native" else self._choose_devices(spec, wanted, near)
+            devices = self._choose_devices(spec, wanted, target_devices)
 
-        why_not = self._obstacle(spec, own := _own_backend(wanted, devices), devices)
-        if wanted == own and why_not:
-            how = "natively" if own == "native" else "on Triton"
+        why_not = self._obstacle(spec, preferred := _own_backend(wanted, devices), devices)
+        if wanted == preferred and why_not:
+            how = "natively" if preferred == "native" else "on Triton"
             raise SetupError(f"{spec.name} cannot run {how}: {why_not}; use the torch back end")
         if wanted == "auto" and why_not:
             slower = ", several times slower on a CPU" * (devices == ["cpu"])
             log.info("%s runs on torch%s: %s", spec.name, slower, why_not)
         chosen = self._on(spec, wanted, devices)
         # A drafter that the kernels failed must not stop the start.
-        if _lacks_torchao(chosen) and near and (spec.name, "triton") in self._distrusted:
-            return self._place(replace(spec, quantization="none"), near)
+        if (
+            _lacks_torchao(chosen)
+            and target_devices
+            and (spec.name, "triton") in self._failed_checks
+        ):
+            return self._place(replace(spec, quantization="none"), target_devices)
         if _lacks_torchao(chosen):
             raise SetupError(f"quantising {spec.name} on torch needs torchao; pip install torchao")
         rooms = {device: max(self._room[device], 1) for device in devices}
@@ -102,8 +115,9 @@ class Layout:
 
     def _on(self, spec: ModelSpec, wanted: str, devices: list[str]) -> Placement:
         """How the model would run there."""
-        source, own = self._sources[spec.model], _own_backend(wanted, devices)
-        backend = "torch" if wanted == "torch" or self._obstacle(spec, own, devices) else own
+        source, preferred = self._sources[spec.model], _own_backend(wanted, devices)
+        on_torch = wanted == "torch" or self._obstacle(spec, preferred, devices)
+        backend = "torch" if on_torch else preferred
         lacking = not all(self._cards.get(device, Card()).bfloat16 for device in devices)
         if lacking and spec.dtype == "auto" and source.dtype == "bfloat16":
             overflows = source.architecture.family.startswith("gemma")
@@ -115,34 +129,38 @@ class Layout:
         source = self._sources[spec.model]
         if backend == "native":
             why_not = (
-                obstacle(source, spec.dtype) if devices == ["cpu"] else f"it is on {spec.device}"
+                native.obstacle(source, spec.dtype)
+                if devices == ["cpu"]
+                else f"it is on {spec.device}"
             )
         elif devices[1:]:
             why_not = "it is spread over several devices"
         else:
-            why_not = self._cards.get(devices[0], Card()).obstacle or uncovered(source)
-        return why_not or self._distrusted.get((spec.name, backend))
+            why_not = self._cards.get(devices[0], Card()).obstacle or triton.obstacle(source)
+        return why_not or self._failed_checks.get((spec.name, backend))
 
     def _is_widened(self, source: Source, devices: list[str]) -> bool:
         if source.quantised not in WIDENABLE:
             return False
-        least = (8, 9) if source.quantised == "fp8" else (7, 5)
+        least = (7, 5) if source.quantised == "mxfp4" else (8, 9)
         able = devices and all(machine.capability(device) >= least for device in devices)
         return not (able and self._hub_kernels and find_spec("kernels"))
 
-    def _choose_devices(self, spec: ModelSpec, wanted: str, near: Container[str]) -> list[str]:
+    def _choose_devices(
+        self, spec: ModelSpec, wanted: str, target_devices: Container[str]
+    ) -> list[str]:
         """One GPU, the target's if it has room; else all of them for a target; else the CPU."""
 
         def need(devices: list[str]) -> float:
             placement, pages = self._on(spec, wanted, devices), _FEWEST_GPU_TOKENS // PAGE_SIZE
-            bound = placement.bound
-            others = (min(pages, bound.pages), bound.states) if bound else (0, 0)
+            limits = placement.limits
+            others = (min(pages, limits.pages), limits.states) if limits else (0, 0)
             return placement.held_bytes + placement.memory_bytes(Capacity(pages, *others))
 
         if fitting := [gpu for gpu in self._gpus if self._room[gpu] >= need([gpu])]:
-            return [max(fitting, key=lambda gpu: (gpu in near, self._room[gpu]))]
+            return [max(fitting, key=lambda gpu: (gpu in target_devices, self._room[gpu]))]
         useful = [gpu for gpu in self._gpus if self._room[gpu] > 0]
-        if useful and not near and sum(self._room[gpu] for gpu in useful) >= need(useful):
+        if useful and not target_devices and sum(self._room[gpu] for gpu in useful) >= need(useful):
             return useful
         if self._gpus:
             name, size = spec.name, need(self._gpus[:1]) / 1e9
@@ -151,11 +169,14 @@ class Layout:
 
     def _derive(self, spec: ModelSpec, target: Placement) -> Placement | None:
         """A drafter made from the target lies where the target's KV does."""
-        own = target.spec.quantization if spec.quantization == "none" else spec.quantization
-        spec = replace(spec, dtype=target.spec.dtype, quantization=own)
+        if spec.quantization == "none":
+            spec = replace(spec, quantization=target.spec.quantization)
+        spec = replace(spec, dtype=target.spec.dtype)
         drafter = _decided(spec, target.source, target.spec.backend)
         if (spec.layers or 0) > target.layers:
             raise SetupError(f"{spec.name} asks for {spec.layers} layers of {target.layers}")
+        if not drafter.mixers:
+            raise SetupError(f"{spec.name} needs more layers: these do not read earlier tokens")
         if spec.automatic and drafter.read_bytes > _PAYS * target.read_bytes:
             log.info("Leaving out %s: it would be too near the target's size to pay", spec.name)
             return None
@@ -184,16 +205,18 @@ class Layout:
                 cause,
             )
             return None
-        own = "none" if backend == "torch" else spec.quantization
-        spec = _decided(
-            replace(spec, dtype=target.spec.dtype, quantization=own), head, backend
-        ).spec
-        return self._take(HeadPlacement(spec, head), {device: 1.0})
+        quantization = "none" if backend == "torch" else spec.quantization
+        spec = replace(spec, dtype=target.spec.dtype, quantization=quantization)
+        placement = HeadPlacement(
+            _decided(spec, head, backend).spec, head, packed_bits=target.packed_bits
+        )
+        return self._take(placement, {device: 1.0})
 
     def _take(self, placement: Placement, shares: Mapping[str, float]) -> Placement:
         for device, share in shares.items():
             self._room[device] -= share * placement.held_bytes
-        return replace(placement, shares=shares)
+        kv_dtype = self._kv_dtype if placement.spec.backend == "native" else "auto"
+        return replace(placement, shares=shares, kv_dtype=kv_dtype)
 
     def _known(self, device: str) -> str:
         name = {"cuda": "cuda:0", "mps:0": "mps"}.get(device, device)
@@ -230,7 +253,9 @@ def _decided(spec: ModelSpec, source: Source, backend: str) -> Placement:
         instead["auto"] = "none"
     quantization = instead.get(spec.quantization, spec.quantization)
     dtype = source.dtype if spec.dtype == "auto" else spec.dtype
-    return Placement(replace(spec, backend=backend, quantization=quantization, dtype=dtype), source)
+    spec = replace(spec, backend=backend, quantization=quantization, dtype=dtype)
+    packed_bits = {"native": native.packed_bits(), "triton": triton.PACKED_BITS, "torch": {}}
+    return Placement(spec, source, packed_bits=packed_bits[backend])
 
 
 def _lacks_torchao(placement: Placement) -> bool:

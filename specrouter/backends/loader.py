@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from specrouter.backends import trust
+from specrouter.backends import load_checks
 from specrouter.backends.heads.executor import HeadExecutor
 from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.native.support import is_built
@@ -17,7 +17,6 @@ from specrouter.memo import Memo, stamps
 from specrouter.models import machine
 from specrouter.models.executor import Capacity, Executor
 from specrouter.models.placement import HeadPlacement, Placement, whole_copies
-from specrouter.models.sources.source import WIDENABLE
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 _NOISY = ("torchao", "torch.utils._pytree", "transformers")
 
 
-class Distrusted(Exception):
+class FailedCheck(Exception):
     """One of our own back ends failed its check on a model, which another must run."""
 
     def __init__(self, placement: Placement, cause: str) -> None:
@@ -55,8 +54,11 @@ class Loader:
             if isinstance(placement, HeadPlacement):
                 writers = (executors.get(p.spec.name) for p in whole_copies(placements))
                 build = partial(self._head, [each for each in writers if each])
-            (pages, near, states), least = kv.capacity(spec.name), trust.pages_needed(spec.backend)
-            capacity = Capacity(max(pages, least), max(near, least), states)
+            (pages, local, states), least = (
+                kv.capacity(spec.name),
+                load_checks.pages_needed(spec.backend),
+            )
+            capacity = Capacity(max(pages, least), max(local, least), states)
             try:
                 with _quiet():
                     executors[spec.name] = build(placement, capacity, target)
@@ -65,7 +67,7 @@ class Loader:
                     raise
                 log.warning("Leaving out %s: there is not enough memory", spec.name)
             except SetupError as error:
-                broken = isinstance(error, trust.BrokenWeights)
+                broken = isinstance(error, load_checks.BrokenWeights)
                 if broken and placement is placements[-1]:
                     raise SetupError(f"cannot run {spec.model}: {error}") from error
                 if not (target or broken or spec.automatic):
@@ -77,12 +79,6 @@ class Loader:
         from specrouter.backends.kv_store import KvMemory
         from specrouter.backends.transformers.executor import TorchExecutor
 
-        if placement.source.quantised in WIDENABLE and not placement.widened:
-            log.warning(
-                "For %s's %s weights, transformers may download kernels from the hub and run them. "
-                "--no-hub-kernels widens the weights instead",
-                *(placement.spec.name, placement.source.quantised),
-            )
         self._start_torch()
         return TorchExecutor(placement, target.memory if target else KvMemory(capacity))
 
@@ -90,7 +86,7 @@ class Loader:
         self._start_torch()
         try:
             return self._proved(placement, capacity, target)
-        except (trust.BrokenWeights, Distrusted):
+        except load_checks.BrokenWeights:
             raise
         except Exception as error:
             if is_out_of_memory(error):
@@ -100,7 +96,7 @@ class Loader:
                 ) from error
             # Triton says what went wrong after the kernel's source, or in the error's cause.
             cause = first_line(error.__cause__ or error)
-            raise (SetupError(cause) if target else Distrusted(placement, cause)) from error
+            raise (SetupError(cause) if target else FailedCheck(placement, cause)) from error
 
     def _proved(self, placement: Placement, capacity: Capacity, target: Any) -> Executor:
         import torch
@@ -111,17 +107,15 @@ class Loader:
 
         spec, source = placement.spec, placement.source
         executor = target.derive(placement) if target else TritonExecutor.load(placement, capacity)
-        if not target:
+        if not spec.layers:
             weights = stamps(source.files), source.fingerprint, source.architecture.context
             where = machine.device_name(placement.device), torch.__version__, triton.__version__
             key = weights, spec.quantization, spec.dtype, where
-            self._memo.recall("check", key, lambda: self._check(executor, placement, trust.LONG))
-        elif not spec.layers:
-            ours, expected = (trust.our_logits(e.forward, source) for e in (executor, target))
-            if not trust.agree(ours, expected, spec.quantization.replace("none", spec.dtype)):
-                raise ValueError("its logits are far from the target's")
+            self._memo.recall(
+                "check", key, lambda: self._check(executor, placement, load_checks.LONG)
+            )
         device = executor.weights.device
-        executor.settle(cuda_recorder(device) if device.type == "cuda" else None)
+        executor.check_and_capture(cuda_recorder(device) if device.type == "cuda" else None)
         return executor
 
     def _native(self, placement: Placement, capacity: Capacity, target: Any) -> Executor:
@@ -131,9 +125,11 @@ class Loader:
         if target:  # Its weights and its code have just been checked, as the target's.
             derived: Executor = target.derive(spec.quantization, spec.layers)
             return derived
-        executor = NativeExecutor.load(source, spec.quantization, capacity, self._cpu)
+        executor = NativeExecutor.load(
+            source, spec.quantization, capacity, self._cpu, placement.kv_dtype
+        )
         weights = stamps(source.files), source.fingerprint, source.architecture.context
-        key = weights, spec.quantization, self.instruction_set
+        key = weights, spec.quantization, placement.kv_dtype, self.instruction_set
         self._memo.recall("check", key, lambda: self._check(executor, placement))
         return executor
 
@@ -146,10 +142,12 @@ class Loader:
             from specrouter.backends.heads.on_torch import TorchPieces as pieces
 
         head, target = placement.source, writers[-1]
-        self._memo.recall("head", (stamps(head.files), head.name), lambda: trust.is_finite(head))
+        self._memo.recall(
+            "head", (stamps(head.files), head.name), lambda: load_checks.is_finite(head)
+        )
         try:
-            own = pieces(placement, capacity, target)
-            executor = HeadExecutor(head, own, own.states, target)
+            lent = pieces(placement, capacity, target)
+            executor = HeadExecutor(head, lent, lent.states, target)
             logits = executor.trial()
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             if is_out_of_memory(error):
@@ -160,26 +158,34 @@ class Loader:
                 f"{head.name} does not match its config: {first_line(error)}"
             ) from error
         if not np.isfinite(logits).all():
-            raise trust.BrokenWeights("its numbers overflow")
+            raise load_checks.BrokenWeights("its numbers overflow")
         for writer in writers:
             writer.leave_states(executor.states)
         return executor
 
-    def _check(self, executor: Executor, placement: Placement, count: int = trust.SHORT) -> bool:
+    def _check(self, executor: Any, placement: Placement, count: int = load_checks.SHORT) -> bool:
         """A failure is raised, so that it is never remembered."""
         from specrouter.backends.transformers.streaming import streaming_model
 
         spec, source = placement.spec, placement.source
         log.info("Checking %s against transformers, once", spec.name)
         self._start_torch()
-        stock = trust.stock_logits(streaming_model(source), source, count)
+        quantised = spec.quantization != "none"
+        rounding = partial(load_checks.rounded_weights, executor.weights.rounded)
+        try:
+            model = streaming_model(source, rounding) if quantised else streaming_model(source)
+            stock = load_checks.stock_logits(model, source, count)
+        except load_checks.BadRounding as error:
+            raise FailedCheck(placement, str(error)) from error
         # Products with GGUF's blocks round their inputs as those with int8 do.
         stored = "int8" if source.in_blocks else spec.dtype
         if source.expert_parameters and not source.in_blocks:
             stored = "bfloat16"  # Any rounding can tip a near-tie between two experts.
-        precision = stored if spec.quantization == "none" else spec.quantization
-        if not trust.agree(trust.our_logits(executor.forward, source, count), stock, precision):
-            raise Distrusted(placement, "its logits there differ from transformers'")
+        if quantised or placement.kv_dtype == "int8":
+            stored = "int8"
+        ours = load_checks.our_logits(executor.forward, source, count)
+        if not load_checks.agree(ours, stock, stored):
+            raise FailedCheck(placement, "its logits there differ from transformers'")
         return True
 
     def _start_torch(self) -> None:

@@ -5,11 +5,13 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from specrouter.backends.cards import cards_of
+from specrouter.backends.cards import cards_of, may_use_gpu
 from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.layout import Layout, check_downloads
-from specrouter.backends.loader import Distrusted, Loader
+from specrouter.backends.loader import FailedCheck, Loader
+from specrouter.backends.native.support import packed_bits
 from specrouter.errors import SetupError, first_line
 from specrouter.memo import Memo
 from specrouter.models import machine
@@ -37,15 +39,17 @@ def open_pool(
     instruction_set: str | None = None,
     max_model_len: int | None = None,
     kv_memory: int | None = None,
+    kv_dtype: str = "auto",
     chat_template: str | None = None,
     memo: Memo | None = None,
-    hub_kernels: bool = True,
+    hub_kernels: bool = False,
 ) -> Pool:
     threads, memo = threads or machine.cores(), memo or Memo()
     loader = Loader(threads, instruction_set, memo)
     names = dict.fromkeys(model.model for model in (spec.target, *spec.drafters))
-    check_downloads(spec, {name: download_of(name) for name in names}, _free_memory())
-    spec, sources = _with_sources(spec, memo, max_model_len)
+    check_downloads(spec, {name: download_of(name) for name in names}, _free_memory(spec, backend))
+    open_model = partial(open_source, memo=memo, context=max_model_len, hub_kernels=hub_kernels)
+    spec, sources = _with_sources(spec, memo, open_model)
     target = sources[spec.target.model]
     shape = target.architecture
     tokenizer = Tokenizer(target.tokenizer, shape.vocabulary, target.end_tokens, chat_template)
@@ -61,11 +65,11 @@ def open_pool(
         )
     wanted = max_model_len or shape.context
 
-    free, distrusted = _free_memory(), dict[tuple[str, str], str]()
+    free, failed_checks = _free_memory(spec, backend), dict[tuple[str, str], str]()
     cards = cards_of(free)
 
     def lay_out(pool: PoolSpec) -> tuple[Layout, KvPlan]:
-        layout = Layout(pool, sources, free, backend, distrusted, hub_kernels, cards)
+        layout = Layout(pool, sources, free, backend, failed_checks, hub_kernels, cards, kv_dtype)
         return layout, layout.plan_kv(wanted, kv_memory, fixed=bool(max_model_len))
 
     while True:
@@ -73,10 +77,10 @@ def open_pool(
         try:
             executors = loader.load(layout.placements, kv)
             break
-        except Distrusted as error:
+        except FailedCheck as error:
             failed = error.model, error.backend
             log.warning("%s failed its check on the %s back end: %s", *failed, error)
-            distrusted[failed] = str(error)
+            failed_checks[failed] = str(error)
         gc.collect()  # What was loaded so far may fill a GPU.
     models = {
         p.spec.name: Model(p, executors[p.spec.name], shape.vocabulary, bridges.get(p.spec.model))
@@ -89,34 +93,35 @@ def open_pool(
     level = logging.WARNING if context < wanted else logging.INFO
     cause = shape.context_cause * (context == shape.context)
     log.log(level, "KV memory holds %d tokens, and the context is %d%s", held, context, cause)
-    bounds = {name: bound for name, bound in kv.bounds.items() if name in models}
-    if bound := bounds.get(spec.target.name):
-        kept = f"windows of {bound.window} tokens" if bound.window else "recurrent states"
-        log.info("It also holds the %s of %d requests", kept, bound.seats)
+    local_limits = {name: limits for name, limits in kv.local_limits.items() if name in models}
+    if limits := local_limits.get(spec.target.name):
+        kept = f"windows of {limits.window} tokens" if limits.window else "recurrent states"
+        log.info("It also holds the %s of %d requests", kept, limits.max_requests)
     where = f"{machine.processor()}, {loader.instruction_set}, {threads} threads"
-    return Pool(spec, models, tokenizer, kv.pages, context, where, bounds)
+    if kv_dtype != "auto":  # Latencies that were measured with another type do not hold.
+        where += f", {kv_dtype} KV"
+    return Pool(spec, models, tokenizer, kv.pages, context, where, local_limits)
 
 
 def _with_sources(
-    spec: PoolSpec, memo: Memo, context: int | None
+    spec: PoolSpec, memo: Memo, open_model: Callable[[str], Source]
 ) -> tuple[PoolSpec, dict[str, Source]]:
     """The pool, with any drafters that come with its target, and each model's source."""
-    if is_head(own := spec.target.model):
+    if is_head(target_model := spec.target.model):
         raise SetupError(
-            f"{own} is a head; give it as --draft, with the model that it was made for"
+            f"{target_model} is a head; give it as --draft, with the model that it was made for"
         )
-    sources = {own: (target := open_source(own, memo, context))}
+    sources = {target_model: (target := open_model(target_model))}
     for name in (drafter.model for drafter in spec.drafters if drafter.model not in sources):
-        sources[name] = (
-            open_head(name, target) if is_head(name) else open_source(name, memo, context)
-        )
-    spec, known = with_known_drafter(spec, target, memo)
+        sources[name] = open_head(name, target) if is_head(name) else open_model(name)
+    spec, known = with_known_drafter(spec, target, memo, packed_bits())
     spec, within = with_own_head(spec, target)
     return spec, sources | known | within
 
 
-def _free_memory() -> dict[str, int]:
-    return {"cpu": machine.free_memory(), **machine.accelerators()}
+def _free_memory(spec: PoolSpec, backend: str) -> dict[str, int]:
+    gpus = machine.accelerators() if may_use_gpu(spec, backend) else {}
+    return {"cpu": machine.free_memory(), **gpus}
 
 
 def _with_what_fits(

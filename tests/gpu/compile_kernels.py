@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from specrouter.backends.batch import Form, Terms, batches_of
-from specrouter.backends.triton.gguf_blocks import read_levels
+from specrouter.backends.triton.gguf_blocks import _BYTES, read_levels
 from specrouter.backends.triton.kernels import attention, product, stream
 from specrouter.backends.triton.launch import Kernel, Scratch
 from specrouter.backends.triton.matrix import Matrix, Planes, planes_of
@@ -44,9 +44,7 @@ def a_pass(name, dtype="bfloat16", **changes):
 
 def a_product(dtype, tile, inputs=torch.bfloat16):
     if dtype:
-        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
-        weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[dtype]]
+        weights, size = 256 if dtype.endswith("_K") else 32, _BYTES[dtype]
         levels = read_levels(dtype, torch.zeros((64, 4096 // weights * size), dtype=torch.uint8))
         matrix = Matrix(planes_of(levels), None, 64, 4096, levels.bits)
     else:
@@ -55,7 +53,7 @@ def a_product(dtype, tile, inputs=torch.bfloat16):
 
 
 def an_attention(dim, dtype=torch.bfloat16, terms=Terms(0.1, 0)):  # noqa: B008
-    [batch] = batches_of(SPANS, Form(1, [0]), CPU, None)
+    [batch] = batches_of(SPANS, Form(1, [0]), CPU)
     queries, stored = (torch.zeros(s, dtype=dtype) for s in ((2, 8, dim), (2, 64, 2 * dim)))
     attention.attend(Scratch(CPU), queries, stored, batch, terms)
 

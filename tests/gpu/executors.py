@@ -4,6 +4,7 @@ import torch
 
 from specrouter.backends.graphs import cuda_recorder
 from specrouter.backends.triton.executor import TritonExecutor
+from specrouter.backends.triton.support import PACKED_BITS
 from specrouter.memo import Memo
 from specrouter.models.arrays import to_host
 from specrouter.models.executor import Capacity
@@ -22,10 +23,11 @@ def recorder():
 
 def load(path, dtype="float32", quantization="none", device=DEVICE):
     spec = ModelSpec("m", str(path), quantization, "triton", dtype=dtype)
-    placement = Placement(spec, open_source(str(path), Memo()), {str(device): 1.0})
+    source = open_source(str(path), Memo())
+    placement = Placement(spec, source, {str(device): 1.0}, packed_bits=PACKED_BITS)
     executor = TritonExecutor.load(placement, Capacity(12, 12, 2))
     memory = executor.memory
-    kept = [*memory.far.layers.values(), *memory.near.layers.values()]
+    kept = [*memory.global_.layers.values(), *memory.local.layers.values()]
     for tensor in (*kept, *(part for state in memory._states.values() for part in state)):
         tensor.fill_(torch.nan)  # What was never written must never be read.
     return executor

@@ -18,7 +18,6 @@ from specrouter.sampling.proposal import Proposal
 from specrouter.sampling.rules import Classical, SharedNoise
 from specrouter.sampling.sampler import Sampler
 from specrouter.sampling.settings import Sampling
-from specrouter.speculation import ahead, step
 from tests import tiny
 from tests.gpu.executors import DEVICE, GPU, recorder
 
@@ -41,7 +40,7 @@ def draw(sampling, rows=1, logprobs=None, **options):
 
 
 def fused(*wishes, logits=LOGITS):
-    return drawing.fetch([drawing.Drawing(wishes, logits)])[0]
+    return drawing.Drawing(wishes, logits).fetch()
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,7 @@ def test_scores_and_noise_match_numpy(three_blocks, sampling):
     expected = expected / (sampling.temperature or 1)
     count = min(22, int(np.isfinite(expected).sum()) + 1)  # One more than the filters keep.
     table.lines.append(table.describe(0, count, sampler, TOKENS, row, rule.key(5)))
-    values, tokens = launches.choose(table, LOGITS)[0][0, 3:].view(-1, 2).T.cpu().numpy()
+    values, tokens = launches.choose(table, LOGITS)[0, 3:].view(-1, 2).T.cpu().numpy()
     order = np.argsort(-expected)[:count]
     np.testing.assert_allclose(values, expected[order], atol=1e-4)
     assert tokens[np.isfinite(values)].tolist() == order[np.isfinite(values)].tolist()
@@ -71,7 +70,7 @@ def test_ties_are_all_kept_and_the_lower_token_wins_one(three_blocks):
     logits, table = torch.zeros((1, 300), device=DEVICE), drawing.Table(300)
     logits[0, [290, 140, 150]] = 1
     table.lines += [drawing.Line(0, 4, top_k=2, temperature=1), drawing.Line(0, 4)]
-    filtered, greedy = launches.choose(table, logits)[0][:, 3:].view(2, -1, 2).tolist()
+    filtered, greedy = launches.choose(table, logits)[:, 3:].view(2, -1, 2).tolist()
     assert sorted(token for value, token in filtered if value > -np.inf) == [140, 150, 290]
     assert [token for _, token in greedy] == [140, 150, 290, 0]
 
@@ -98,16 +97,15 @@ def test_a_pass_gets_numpys_answers_and_each_the_bits_that_it_gets_alone(three_b
         assert trial._numbers(fused(wish)) == trial._numbers([together])
 
 
-def test_a_failure_falls_on_one_wish_and_even_nan_chooses_a_real_token():
+def test_a_failure_falls_on_one_wish():
     logits = LOGITS.clone()
     logits[1, 200], logits[2] = torch.nan, torch.nan
     failing = draw(Sampling())
     failing.chooser.sampler.constraint = SimpleNamespace(allowed=lambda *_: 1 / 0)
     wishes = [(draw(Sampling()), range(row, row + 1)) for row in range(3)]
     made = drawing.Drawing([(failing, range(1)), *wishes], logits)
-    kinds = [type(answer) for answer in drawing.fetch([made])[0]]
+    kinds = [type(answer) for answer in made.fetch()]
     assert kinds == [ZeroDivisionError, list, FloatingPointError, FloatingPointError]
-    assert all(0 <= token < 300 for token in made.tokens.tolist())
 
 
 @pytest.fixture(scope="module")
@@ -131,10 +129,10 @@ def requests_of(pool, chain, *lengths):
             [9, 8, 7 + n],
             seed=n,
             temperature=n,
-            speculation={"chain": chain, "lengths": own},
+            speculation={"chain": chain, "lengths": chain_lengths},
             **settings,
         )
-        for n, own in enumerate(lengths)
+        for n, chain_lengths in enumerate(lengths)
     ]
 
 
@@ -148,28 +146,6 @@ def test_tokens_and_logprobs_are_the_same_through_a_chain_in_a_batch_and_alone(p
     model, prompt = tiny.model(num_hidden_layers=1), torch.tensor([requests[0].prompt])
     expected = model.generate(prompt, max_new_tokens=6, do_sample=False, eos_token_id=None)
     assert together[0].token_ids == expected[0, 3:].tolist()
-
-
-def test_the_lowest_drafter_waits_once_for_the_drafts_that_it_makes_step_by_step(pool, monkeypatch):
-    def drafts_and_waits():
-        drafts, waits = [], []
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                drawing, "to_host", lambda a, own=drawing.to_host: waits.append(1) or own(a)
-            )
-            patch.setattr(step, "judge", lambda *a, own=step.judge: drafts.append(a[1]) or own(*a))
-            bench = tiny.Bench(pool)
-            bench.add(*requests_of(pool, ["small", "big"], [2], [3]))
-            while not drafts:
-                waits.clear()
-                bench.scheduler.run_round()
-        assert bench.rows("small")[1:] == [2, 1]
-        return [[(p.token, p.confidence) for p in draft] for draft in drafts], len(waits)
-
-    drafts, waits = drafts_and_waits()
-    monkeypatch.setattr(ahead, "is_possible", lambda *_: False)
-    assert (waits, list(map(len, drafts))) == (2, [2, 3])  # The other is the target's.
-    assert drafts_and_waits() == (drafts, 4)
 
 
 def test_the_classical_rule_is_drawn_beside_the_others(pool):

@@ -45,7 +45,7 @@ def test_the_kernel_and_graphs_give_transformers_logits(tmp_path, name):
     model = tiny.family(name, num_hidden_layers=2, max_position_embeddings=96)
     executor = fast_pool(tiny.save(model, tmp_path / "m")).models["m"].executor
     assert executor.graphs or name == "gpt_oss"  # Its experts are chosen on the host.
-    for layer in (executor.memory.far.layers | executor.memory.near.layers).values():
+    for layer in (executor.memory.global_.layers | executor.memory.local.layers).values():
         with torch.inference_mode():
             layer.fill_(torch.nan)  # What was never written must never be read.
     expected = model(torch.tensor([TOKENS])).logits[0].detach().numpy()
@@ -58,10 +58,7 @@ def test_the_kernel_and_graphs_give_transformers_logits(tmp_path, name):
         ([mate, tiny.span(TOKENS, 81, 89, PAGES, 6), branch], [*expected[83:89], *other]),
         ([tiny.span(TOKENS, 87, 90, PAGES)], expected[87:]),
     ):
-        # The first token comes on the device, as a drafter's own does.
-        first = torch.tensor(spans[0].tokens[:1], device=executor.device)
-        spans[0] = spans[0]._replace(tokens=[0, *spans[0].tokens[1:]])
-        np.testing.assert_allclose(to_host([executor.forward(spans, first)])[0], rows, atol=1e-3)
+        np.testing.assert_allclose(to_host([executor.forward(spans)])[0], rows, atol=1e-3)
 
 
 def test_a_span_with_a_reach_sees_the_first_page_and_its_latest_positions(tmp_path):

@@ -17,8 +17,8 @@ from specrouter.backends.triton.gguf_blocks import read_levels
 from specrouter.backends.triton.kernels import attention, product
 from specrouter.backends.triton.launch import Scratch
 from specrouter.backends.triton.matrix import Matrix, Planes, planes_of, quantise
-from specrouter.models.placement import QUANTISED_BYTES, TRITON_BITS
-from specrouter.models.sources.source import BLOCKS
+from specrouter.backends.triton.support import PACKED_BITS
+from specrouter.models.placement import QUANTISED_BYTES
 from tests import tiny
 from tests.gpu.executors import DEVICE, GPU
 
@@ -34,7 +34,7 @@ def matrix_of(kind):
     if kind == "whole":
         weights = random(OUTPUTS, WIDTH, dtype=torch.float16)
         return Matrix(Planes(weights), None, OUTPUTS, WIDTH, 0), weights.float()
-    if kind in BLOCKS:
+    if kind in PACKED_BITS:
         gguf = pytest.importorskip("gguf")
         from tests.ggufs import random_rows
 
@@ -56,7 +56,7 @@ def times(matrix, inputs):
     return out.sum(0)[:, :OUTPUTS]
 
 
-@pytest.mark.parametrize("kind", ["whole", *QUANTISED_BYTES, *BLOCKS])
+@pytest.mark.parametrize("kind", ["whole", *QUANTISED_BYTES, *PACKED_BITS])
 def test_a_product_matches_torch_and_a_rows_bits_are_its_own(kind):
     (matrix, weights), inputs = matrix_of(kind), random(20, WIDTH, dtype=torch.float16)
     together, expected = times(matrix, inputs), inputs.float() @ weights.T
@@ -64,7 +64,7 @@ def test_a_product_matches_torch_and_a_rows_bits_are_its_own(kind):
     assert torch.equal(times(matrix, inputs[17:18].clone()), together[17:18])
 
     size = sum(plane.nbytes for plane in matrix.planes if plane is not None) / weights.numel()
-    assert size == QUANTISED_BYTES.get(kind, TRITON_BITS.get(kind, 16) / 8)
+    assert size == QUANTISED_BYTES.get(kind, PACKED_BITS.get(kind, 16) / 8)
 
 
 def test_a_quantised_table_gives_its_rows():
@@ -91,11 +91,11 @@ def test_attention_matches_torch_and_a_rows_bits_are_its_own(
 
     def attended(start, end, kernel=True):
         span = tiny.span(tokens, start, end, pages)._replace(reach=reach)
-        [batch] = batches_of([span], Form(13, [0]), DEVICE, None)
-        own = queries[start - length :][: end - start].clone()
+        [batch] = batches_of([span], Form(13, [0]), DEVICE)
+        asked = queries[start - length :][: end - start].clone()
         if kernel:
-            return attention.attend(Scratch(DEVICE), own, stored, batch, terms)
-        return attend_in_turn(own.transpose(0, 1), stored, batch, terms).flatten(1)
+            return attention.attend(Scratch(DEVICE), asked, stored, batch, terms)
+        return attend_in_turn(asked.transpose(0, 1), stored, batch, terms).flatten(1)
 
     together = attended(length - 16, length)
     torch.testing.assert_close(together, attended(length - 16, length, False), rtol=0, atol=1e-4)
@@ -106,7 +106,7 @@ def test_attention_matches_torch_and_a_rows_bits_are_its_own(
 def test_attention_reaches_slots_beyond_32_bits():
     stored = torch.empty((2, 2**23 + 16, 256), dtype=torch.float16, device=DEVICE)
     stored[:, -16:] = values = random(2, 16, 256, dtype=torch.float16)
-    [batch] = batches_of([tiny.span([0], 0, 1, [2**19])], Form(1, [0]), DEVICE, None)
+    [batch] = batches_of([tiny.span([0], 0, 1, [2**19])], Form(1, [0]), DEVICE)
     queries = random(1, 2, 128, dtype=torch.float16)
     mixed = attention.attend(Scratch(DEVICE), queries, stored, batch, Terms(0.1, 0))
     assert torch.equal(mixed.view(2, 128), values[:, 0, 128:])
@@ -123,6 +123,6 @@ def test_every_kernel_compiles_for_real_gpus_within_their_shared_memory():
     sources = Path(specrouter.__file__).parent.rglob("*.py")
     declared = sum(path.read_text(encoding="utf-8").count("\n@kernel(") for path in sources)
     for capability, most in {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}.items():
-        own = [line for line in lines if line["sm"] == capability]
-        assert len({line["kernel"] for line in own}) == declared
-        assert max(line["shared"] for line in own) <= most
+        compiled = [line for line in lines if line["sm"] == capability]
+        assert len({line["kernel"] for line in compiled}) == declared
+        assert max(line["shared"] for line in compiled) <= most

@@ -8,11 +8,11 @@ import torch
 
 from benchmarks import launches
 from specrouter import SetupError
-from specrouter.backends import layout, trust
+from specrouter.backends import layout, load_checks
 from specrouter.backends.triton import executor as executor_module
-from specrouter.backends.triton import model as model_module
 from specrouter.backends.triton import weights
 from specrouter.backends.triton.kernels import product
+from specrouter.backends.triton.parts import attention
 from specrouter.models.pool import Model
 from tests import tiny
 from tests.gpu.executors import GPU, load, logits, recorder
@@ -57,23 +57,26 @@ def test_each_family_gives_transformers_logits(tmp_path, name):
 def test_a_rows_bits_are_the_same_in_pieces_on_a_fork_and_in_graphs(tmp_path, name):
     """Between them these launch every kernel of a pass."""
     model = few_layers(name, max_position_embeddings=23)
-    executor = load(tiny.save(model, tmp_path), "bfloat16" if GPU else "float32")
+    dtype = "bfloat16" if GPU else "float32"
+    executor = load(tiny.save(model, tmp_path), dtype)
     source, recurrent = executor.placement.source, name == "qwen3_5_moe"
-    whole = trust.whole_logits(executor.forward, source)
-    assert trust.agree(whole, trust.stock_logits(model, source), "bfloat16")
+    whole = load_checks.whole_logits(executor.forward, source)
+    assert load_checks.agree(whole, load_checks.stock_logits(model, source), dtype)
     executor.record(recorder())
-    np.testing.assert_array_equal(trust.pieced_logits(executor.forward, source, recurrent), whole)
+    np.testing.assert_array_equal(
+        load_checks.pieced_logits(executor.forward, source, recurrent), whole
+    )
 
 
 def test_a_rows_bits_are_the_same_beside_other_requests_and_in_a_pass_that_is_cut(
     tmp_path, monkeypatch
 ):
     executor = load(tiny.save(few_layers("qwen3_moe"), tmp_path), "float16")
-    own, mate = tiny.span(TOKENS, 0, 3, [1]), tiny.span(TOKENS[::-1] * 2, 0, 15, [0], 1)
-    alone = logits(executor, own)
-    np.testing.assert_array_equal(logits(executor, mate, own)[1:], alone)
+    span, mate = tiny.span(TOKENS, 0, 3, [1]), tiny.span(TOKENS[::-1] * 2, 0, 15, [0], 1)
+    alone = logits(executor, span)
+    np.testing.assert_array_equal(logits(executor, mate, span)[1:], alone)
     monkeypatch.setattr(executor_module, "_MOST_ROWS", 4)
-    np.testing.assert_array_equal(logits(executor, own, own), [*alone, *alone])
+    np.testing.assert_array_equal(logits(executor, span, span), [*alone, *alone])
 
 
 def test_a_gguf_file_runs_in_its_blocks_with_other_types_for_gates_and_ups(tmp_path):
@@ -102,7 +105,9 @@ def test_a_delta_net_may_take_its_heads_in_a_gguf_files_order(tmp_path):
 def test_a_tensor_of_another_size_never_reaches_a_kernel(tmp_path):
     model = tiny.model(num_hidden_layers=1)
     model.config.intermediate_size *= 2
-    with pytest.raises(ValueError, match=r"gate_proj has the size 192, .* should have 384"):
+    with pytest.raises(
+        SetupError, match=r"gate_proj.weight is \[96, 64\], and should be \[192, 64"
+    ):
         load(tiny.save(model, tmp_path))
 
 
@@ -124,7 +129,7 @@ def test_the_promise_follows_what_the_device_does(
 
     monkeypatch.setattr(product, "multiply", unsteady)
     executor = load(short)
-    executor.settle(None)
+    executor.check_and_capture(None)
     assert executor.promise == promise
     assert warning in caplog.text
 
@@ -135,7 +140,7 @@ def test_graphs_that_change_the_logits_are_dropped_and_the_promise_stays(short, 
         return lambda: result
 
     executor = load(short)
-    executor.settle(stale)
+    executor.check_and_capture(stale)
     assert (executor.graphs, executor.promise) == (None, "bitwise")
     assert "m runs without CUDA graphs: the logits differ" in caplog.text
 
@@ -145,7 +150,7 @@ def test_a_model_whose_kernels_fail_runs_on_transformers(short, monkeypatch, cap
     def broken(scratch, queries, *_):
         return torch.ones_like(queries.flatten(1)) if fault == "differs" else 1 / 0
 
-    monkeypatch.setattr(model_module, "attend", broken)
+    monkeypatch.setattr(attention, "attend", broken)
     monkeypatch.setattr(layout, "_own_backend", lambda *_: "triton")  # On the CPU too.
     with caplog.at_level(logging.WARNING):
         pool = tiny.pool_of(short)
@@ -156,12 +161,28 @@ def test_a_model_whose_kernels_fail_runs_on_transformers(short, monkeypatch, cap
         tiny.pool_of(short, backend="triton")
 
 
-def test_a_copy_that_is_far_from_its_target_is_left_out(short, monkeypatch, caplog):
-    quantise = weights.quantise
-    monkeypatch.setattr(weights, "quantise", lambda whole, bits: quantise(whole.flip(0), bits))
-    monkeypatch.setattr(executor_module.TritonExecutor, "settle", lambda *_: None)
-    assert list(tiny.pool_of(short, backend="triton").models) == ["m"]
-    assert "Leaving out m-int4: its logits are far from the target's" in caplog.text
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (None, None),
+        ("quantiser", "its quantised model.layers.0.self_attn.q_proj is far from the file's"),
+        ("scale", "its logits there differ from transformers'"),
+    ],
+)
+def test_only_a_true_copy_of_the_target_is_kept(short, monkeypatch, caplog, fault, cause):
+    quantise, forward = weights.quantise, executor_module.TritonExecutor.forward
+
+    def halved(executor, spans):
+        """An error of 0.5, which rounding to int4 alone can give a real model."""
+        return forward(executor, spans) / (2 if executor.weights.quantization == "int4" else 1)
+
+    if fault == "quantiser":
+        monkeypatch.setattr(weights, "quantise", lambda whole, bits: quantise(whole.flip(0), bits))
+    elif fault == "scale":
+        monkeypatch.setattr(executor_module.TritonExecutor, "forward", halved)
+    monkeypatch.setattr(executor_module.TritonExecutor, "check_and_capture", lambda *_: None)
+    assert ("m-int4" in tiny.pool_of(short, backend="triton").models) == (fault is None)
+    assert fault is None or f"Leaving out m-int4: {cause}" in caplog.text
 
 
 def test_a_dense_layer_and_sampling_take_few_launches(tmp_path):

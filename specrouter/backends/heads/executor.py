@@ -6,7 +6,7 @@ import numpy as np
 
 from specrouter.backends.heads.states import States
 from specrouter.models.arrays import to_host
-from specrouter.models.executor import PAGE_SIZE, Array, Executor, Reading, Span
+from specrouter.models.executor import PAGE_SIZE, Array, Executor, HiddenStates, Span
 from specrouter.models.heads.head import Head, Pieces, Rows
 
 
@@ -29,7 +29,7 @@ class HeadExecutor:
         scored: list[int] = []  # Among the wanted rows, those that the caller wants.
         guessed: dict[int, int] = {}  # The slots that get a guess, each with its wanted row.
         for span in spans:
-            pages, known = span.reading or Reading(span.pages, span.positions[-1])
+            pages, known = span.hidden or HiddenStates(span.pages, span.positions[-1])
             count = max(1, span.wanted) if head.has_kv else len(span.tokens)
             rows.spans.append(span._replace(wanted=count))
             rows.tokens.extend(span.tokens)
@@ -59,7 +59,9 @@ class HeadExecutor:
         first page."""
         self.states.stored[:PAGE_SIZE] = 0
         depth = min(self._head.depth, PAGE_SIZE - 1)
-        spans = [Span([1], [p], [p], [0], 1, reading=Reading([0], 1)) for p in range(1, depth + 1)]
+        spans = [
+            Span([1], [p], [p], [0], 1, hidden=HiddenStates([0], 1)) for p in range(1, depth + 1)
+        ]
         return np.concatenate(to_host([self.forward([span]) for span in spans]))
 
 

@@ -8,13 +8,15 @@ import numpy as np
 
 from specrouter.backends.heads.states import States
 from specrouter.backends.native import _core
-from specrouter.backends.native.assembly import Assembly, make_stores
+from specrouter.backends.native.assembly import make_ropes, make_stores
 from specrouter.backends.native.executor import NativeExecutor, frequent_of
+from specrouter.backends.native.parts import PARTS
 from specrouter.backends.native.weights import Weights
-from specrouter.models.architecture import Attention, Branch
 from specrouter.models.arrays import NEVER
 from specrouter.models.executor import PAGE_SIZE, Array, Capacity, Span
 from specrouter.models.heads.head import EMBEDDING, OUTPUT
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.part import Part
 from specrouter.models.placement import HeadPlacement
 
 
@@ -24,21 +26,17 @@ class NativePieces:
     ) -> None:
         head, theirs, quantization = placement.source, target.weights, placement.spec.quantization
         shape, self._target_shape = head.architecture, theirs.source.architecture
-        self._own = Weights(head, quantization, theirs.cpu)
+        self._weights = Weights(head, quantization, theirs.cpu)
         precision = theirs.quantization if quantization == "none" else quantization
         self._borrowed = Weights(theirs.source, precision, theirs.cpu, theirs)
-        self._table = (self._own if head.has(EMBEDDING) else theirs).whole(EMBEDDING)
-        assembly = Assembly(self._own)
-        # By identity: a part's hash would take in all its frequencies.
+        self._table = (self._weights if head.has(EMBEDDING) else theirs).whole(EMBEDDING)
         self._parts: dict[tuple[int, int], Any] = {
-            (index, id(part)): assembly.part(Branch("", part), index)
-            for index, layer in enumerate(shape.layers)
-            for part in layer.parts
+            (layer, id(part)): PARTS[type(part)](part, tensors, self._weights, layer)
+            for layer, part, tensors in head.lowered_parts()
         }
-        stores = make_stores(shape, capacity) if head.has_kv else target.stores
-        ropes = [_core.Rope(list(rope.frequencies), rope.amplitude) for rope in assembly.ropes]
+        stores = make_stores(shape, capacity, placement.kv_dtype) if head.has_kv else target.stores
         self._core = _core.Piecewise(
-            theirs.cpu, stores, ropes, shape.norm_epsilon, head.earliest, head.lead
+            theirs.cpu, stores, make_ropes(shape), shape.norm_epsilon, head.earliest, head.lead
         )
         self._tensor = cache(head.floats)
         stored = np.zeros((capacity.pages * PAGE_SIZE, head.state_width), np.uint16)
@@ -51,17 +49,17 @@ class NativePieces:
         return self._table.rows(tokens) * self._target_shape.embedding_scale
 
     def multiply(self, module: str, rows: Array) -> Array:
-        return self._core.multiply(self._own.matrix(module), rows, [], 0, NEVER)
+        return self._core.multiply(self._weights.matrix(module), rows, [], 0, NEVER)
 
     def score(self, module: str, rows: Array, texts: Sequence[Sequence[int]]) -> Array:
-        if self._own.has(module):
-            matrix = self._own.matrix(module)
+        if self._weights.has(module):
+            matrix = self._weights.matrix(module)
         else:
             matrix = self._borrowed.matrix(EMBEDDING if self._target_shape.tied else OUTPUT)
         frequent = frequent_of(self._target_shape.vocabulary)
         return self._core.multiply(matrix, rows, texts, frequent, NEVER)
 
-    def part(self, layer: int, part: Any, rows: Array, spans: Sequence[Span]) -> Array:
+    def part(self, layer: int, part: Part, rows: Array, spans: Sequence[Span]) -> Array:
         built = self._parts[layer, id(part)]
         if isinstance(part, Attention):
             return self._core.attend(built, rows, spans)

@@ -12,8 +12,9 @@ from transformers import AttentionInterface
 
 from specrouter.backends.batch import Batch, Terms
 from specrouter.backends.kv_store import KvMemory
-from specrouter.models.architecture import Attention, DeltaNet
 from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.part import Mixer
 
 NAME = "specrouter_paged"
 
@@ -25,10 +26,10 @@ Attend = Callable[[torch.Tensor, torch.Tensor, Batch, Terms], torch.Tensor]
 class Paging(NamedTuple):
     """What a model's forward pass carries down to `paged_attention`."""
 
-    far: Batch
-    near: Batch
+    global_: Batch
+    local: Batch
     memory: KvMemory
-    mixers: list[Attention | DeltaNet]
+    mixers: dict[int, Mixer]  # By layer.
     attend: Attend
 
 
@@ -45,10 +46,10 @@ def paged_attention(
     s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    far, near, memory, mixers, attend = paging()
+    global_, local, memory, mixers, attend = paging()
     mixer = mixers[module.layer_idx]
     assert isinstance(mixer, Attention)
-    batch, store = (near, memory.near) if mixer.is_near else (far, memory.far)
+    batch, store = (local, memory.local) if mixer.is_local else (global_, memory.global_)
     batch = batch.on(query.device)
     if mixer.reads is None:
         stored = store.write(module.layer_idx, batch, key[0], value[0])

@@ -1,4 +1,4 @@
-"""A gated delta-net layer over our states and near pages, in place of transformers' own cache."""
+"""A gated delta-net layer over our states and local pages, in place of transformers' own cache."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from specrouter.backends.transformers.attention import Paging
-from specrouter.models.architecture import DeltaNet
-from specrouter.models.executor import PAGE_SIZE, Near
+from specrouter.models.executor import PAGE_SIZE, Local
+from specrouter.models.parts.delta_net import DeltaNet
 
 _CHUNK = 64  # Rows solved together. The work within a chunk grows with its square.
 
@@ -18,38 +18,34 @@ def paged_delta_net(
     module: Any, hidden_states: torch.Tensor, *, paging: Callable[[], Paging], **_: Any
 ) -> Any:
     """A span at a time, each replaying the rows that its state has yet to take in."""
-    _far, batch, memory, mixers, _attend = paging()
+    _global, batch, memory, mixers, _attend = paging()
     net, stream = mixers[module.layer_idx], hidden_states[0]
     assert isinstance(net, DeltaNet)
     gates = torch.cat([module.in_proj_b(stream), module.in_proj_a(stream)], dim=-1)
     channels = module.in_proj_qkv(stream)
-    [kept] = memory.near.write(
+    [kept] = memory.local.write(
         module.layer_idx, batch.on(stream.device), channels[None], gates[None]
     )
     inputs = torch.cat([channels, gates], dim=-1)
-    empty = (
-        stream.new_zeros((net.heads, net.key_dim, net.value_dim), dtype=torch.float32),
-        inputs.new_zeros((net.taps - 1, inputs.shape[1])),
-    )
-    matrices, tails = memory.states(module.layer_idx, *empty)
+    shape = net.state._replace(tail=(net.taps - 1, inputs.shape[1]))  # Nothing is padded here.
+    matrices, tails = memory.states(module.layer_idx, shape, inputs)
+    empty = matrices.new_zeros(shape.matrices), tails.new_zeros(shape.tail)
 
-    mixed = []
-    for span, own in zip(
-        batch.spans, inputs.split([len(s.tokens) for s in batch.spans]), strict=True
-    ):
-        near = span.near or Near(span.pages)
-        state, tail = empty if near.state < 0 else (matrices[near.state], tails[near.state])
-        replayed = range(near.base, span.positions[0])
-        slots = [near.pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in replayed]
-        rows = torch.cat([tail, kept[slots], own])
-        terms, count = _terms(module, net, rows), len(slots) + len(own)
-        settled = near.settle - near.base if near.into >= 0 else 0
+    mixed, counts = [], [len(span.tokens) for span in batch.spans]
+    for span, added in zip(batch.spans, inputs.split(counts), strict=True):
+        local = span.local or Local(span.pages)
+        state, tail = empty if local.state < 0 else (matrices[local.state], tails[local.state])
+        replayed = range(local.base, span.positions[0])
+        slots = [local.pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in replayed]
+        rows = torch.cat([tail, kept[slots], added])
+        terms, count = _terms(module, net, rows), len(slots) + len(added)
+        stored_at = local.until - local.base if local.into >= 0 else 0
         results = []
-        for first, end in pairwise(sorted({*range(0, count, _CHUNK), settled, count})):
+        for first, end in pairwise(sorted({*range(0, count, _CHUNK), stored_at, count})):
             result, state = _chunk(state, *(term[:, first:end] for term in terms))
             results.append(result)
-            if end == settled:
-                matrices[near.into], tails[near.into] = state, rows[end : end + len(tail)]
+            if end == stored_at:
+                matrices[local.into], tails[local.into] = state, rows[end : end + len(tail)]
         mixed.append(torch.cat(results, dim=1)[:, len(slots) :].transpose(0, 1))
     heads = torch.cat(mixed).to(stream.dtype).reshape(-1, net.value_dim)
     gated = module.norm(heads, module.in_proj_z(stream).reshape(heads.shape))

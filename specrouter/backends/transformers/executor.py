@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from specrouter.backends import trust
+from specrouter.backends import load_checks
 from specrouter.backends.batch import Batch, Form, Terms, batches_of
+from specrouter.backends.coverage import lacking
 from specrouter.backends.graphs import Graphs, Recorder, cuda_recorder
 from specrouter.backends.heads.states import States
 from specrouter.backends.kv_store import KvMemory
@@ -17,12 +18,18 @@ from specrouter.backends.transformers.delta_net import paged_delta_net
 from specrouter.backends.transformers.loading import layers_of, load_model
 from specrouter.errors import SetupError, first_line
 from specrouter.models.executor import Array, Span
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.delta_net import DeltaNet
+from specrouter.models.parts.part import Part
 from specrouter.models.placement import Placement
 
 log = logging.getLogger(__name__)
 
 _MOST_ROWS = 128  # In a graph, which keeps logits for each.
 _MOST_EXPERT_ROWS = 2  # In a graph, transformers may copy an expert's weights for each row.
+# What replaces the forward pass of each mixer's module. transformers itself runs all other parts,
+# and calls ours for attention through its own interface.
+_MIXERS: dict[type[Part], Callable[..., Any] | None] = {Attention: None, DeltaNet: paged_delta_net}
 
 
 def attend_in_tiles(
@@ -31,9 +38,10 @@ def attend_in_tiles(
     from specrouter.backends.triton.kernels.attention import attend
     from specrouter.backends.triton.launch import Scratch, on
 
-    own = queries.transpose(0, 1).clone(memory_format=torch.contiguous_format)
-    with on(own.device):
-        return attend(Scratch(own.device), own, stored, batch, terms).view(*own.shape[:2], -1)
+    by_row = queries.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    with on(by_row.device):
+        mixed = attend(Scratch(by_row.device), by_row, stored, batch, terms)
+    return mixed.view(*by_row.shape[:2], -1)
 
 
 class TorchExecutor:
@@ -50,18 +58,21 @@ class TorchExecutor:
         self._readers: list[States] = []
         self._taps: dict[int, torch.Tensor] = {}
         self._source = source = placement.source
-        self._mixers = placement.mixers
-        self._form = Form(_MOST_ROWS, memory.spares(bool(placement.bound)))
+        self._mixers = source.architecture.mixers
+        self._form = Form(_MOST_ROWS, memory.spares(bool(placement.limits)))
         try:
+            if why_not := lacking(_MIXERS, placement.mixers):
+                raise ValueError(why_not)
             self.model = load_model(placement)
             self._input_device = self.model.get_input_embeddings().weight.device
-            stock = trust.stock_logits(self.model, source)
+            stock = load_checks.stock_logits(self.model, source)
             self.model.set_attn_implementation(attention.NAME)
+            forwards = {mixer.module: _MIXERS[type(mixer)] for mixer in placement.mixers}
             for path, module in self.model.named_modules():
-                if path.endswith(".linear_attn"):
-                    vars(module)["forward"] = partial(paged_delta_net, module)
+                if forward := forwards.get(path.rpartition(".")[2]):
+                    vars(module)["forward"] = partial(forward, module)
             self._expect(stock, "its logits over paged KV differ, so it cannot be rolled back")
-        except trust.BrokenWeights:
+        except load_checks.BrokenWeights:
             raise
         except torch.OutOfMemoryError as error:
             raise SetupError(
@@ -81,7 +92,7 @@ class TorchExecutor:
             from specrouter.backends.triton.kernels.attention import tile_of
 
             self.attend = attend_in_tiles
-            self._form = self._form._replace(tile=tile_of(self._mixers, self.model.dtype))
+            self._form = self._form._replace(tile=tile_of(self._placement.mixers, self.model.dtype))
 
         def use_graphs(record: Recorder) -> None:
             context, device = self._source.architecture.context, self._input_device
@@ -118,10 +129,10 @@ class TorchExecutor:
         self._readers.append(states)
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span], tokens: Array = None) -> Array:
-        logits = self.graphs.forward(spans, tokens) if self.graphs else None
+    def forward(self, spans: Sequence[Span]) -> Array:
+        logits = self.graphs.forward(spans) if self.graphs else None
         if logits is None:
-            logits = self._run(batches_of(spans, self._form, self._input_device, tokens)).float()
+            logits = self._run(batches_of(spans, self._form, self._input_device)).float()
         else:
             logits = logits.to(torch.float32, copy=True)
         for states in self._readers:
@@ -145,7 +156,7 @@ class TorchExecutor:
 
     def _try(self, name: str, switch: Callable[[], None]) -> bool:
         before = self.attend, self.graphs
-        expected = trust.our_logits(self.forward, self._source)
+        expected = load_checks.our_logits(self.forward, self._source)
         try:
             switch()
             self._expect(expected, "the logits differ")
@@ -158,6 +169,6 @@ class TorchExecutor:
         return True
 
     def _expect(self, expected: Array, otherwise: str) -> None:
-        ours = trust.our_logits(self.forward, self._source)
-        if not trust.agree(ours, expected, self._placement.spec.dtype):
+        ours = load_checks.our_logits(self.forward, self._source)
+        if not load_checks.agree(ours, expected, self._placement.spec.dtype):
             raise ValueError(otherwise)

@@ -35,7 +35,9 @@ def load_model(placement: Placement) -> Any:
     )
     for name in sorted(report["missing_keys"]):  # transformers would make it up.
         raise SetupError(f"it lacks the tensor {name}; download it again")
-    return model.eval()
+    # On the CPU, transformers leaves weights mapped from their file. Overwriting that file would
+    # change answers, and cutting it would kill the process.
+    return model._apply(lambda tensor: tensor.clone() if tensor.is_cpu else tensor).eval()
 
 
 def spread(placement: Placement) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from specrouter.backends import trust
+from specrouter.backends import load_checks
 from specrouter.backends.batch import Form, batches_of
 from specrouter.backends.graphs import Graphs, Recorder
 from specrouter.backends.kv_store import KvMemory
@@ -30,14 +30,14 @@ class TritonExecutor:
 
     def __init__(self, placement: Placement, weights: Weights, memory: KvMemory) -> None:
         self.device = placement.device
-        self.promise = "up to rounding"  # Until `settle` has seen otherwise.
+        self.promise = "up to rounding"  # Until `check_and_capture` has seen otherwise.
         self.weights = weights
         self.memory = memory
         self.model = assemble(weights, memory, placement.layers)
         self.graphs: Graphs | None = None
         self.placement = placement
         tile = tile_of(placement.mixers, weights.dtype)
-        spares = memory.spares(bool(placement.bound))
+        spares = memory.spares(bool(placement.limits))
         self._form = Form(tile, spares, bool(placement.recurrent))
 
     @classmethod
@@ -48,22 +48,22 @@ class TritonExecutor:
 
     def derive(self, placement: Placement) -> "TritonExecutor":
         """A drafter made from this model, which uses its KV memory and any weights that it can."""
-        own = self.weights
-        weights = replace(own, quantization=placement.spec.quantization, packed=dict(own.packed))
+        parent = self.weights
+        weights = replace(
+            parent, quantization=placement.spec.quantization, packed=dict(parent.packed)
+        )
         return TritonExecutor(placement, weights, self.memory)
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span], tokens: Array = None) -> Array:
+    def forward(self, spans: Sequence[Span]) -> Array:
         with on(self.weights.device):
-            hidden = self.graphs.forward(spans, tokens) if self.graphs else None
+            hidden = self.graphs.forward(spans) if self.graphs else None
             if hidden is None:
-                # Given tokens are for spans of one row, which take little memory.
-                groups = _grouped(spans) if tokens is None else [spans]
-                batches = (batches_of(g, self._form, self.weights.device, tokens) for g in groups)
+                batches = (batches_of(g, self._form, self.weights.device) for g in _grouped(spans))
                 hidden = torch.cat(list(map(self.model.hidden, batches)))
             return self.model.logits(hidden)
 
-    def settle(self, record: Recorder | None) -> None:
+    def check_and_capture(self, record: Recorder | None) -> None:
         """Finds what it can promise on this device, and then moves to graphs if they keep its bits.
         That compiles every kernel, and writes to the first KV pages."""
         name, tiles = self.placement.spec.name, self.model.tiles
@@ -89,7 +89,7 @@ class TritonExecutor:
             self.graphs = Graphs(self.model.hidden, record, device, context, self._form)
 
     def _is_steady(self) -> bool:
-        whole = trust.whole_logits(self.forward, self.placement.source)
+        whole = load_checks.whole_logits(self.forward, self.placement.source)
         if not np.isfinite(whole).all():
             raise ValueError("its logits are not finite")
         return np.array_equal(self._in_pieces(), whole)
@@ -98,12 +98,12 @@ class TritonExecutor:
         expected = self._in_pieces()
         self.record(record)
         exact, found = self.promise == "bitwise", self._in_pieces()
-        near = trust.agree(found, expected, self.placement.spec.dtype)
+        near = load_checks.agree(found, expected, self.placement.spec.dtype)
         if not (np.array_equal(found, expected) if exact else near):
             raise ValueError("the logits differ")
 
     def _in_pieces(self) -> Array:
-        return trust.pieced_logits(self.forward, self.placement.source, self._form.lines)
+        return load_checks.pieced_logits(self.forward, self.placement.source, self._form.lines)
 
 
 def _grouped(spans: Sequence[Span]) -> list[list[Span]]:

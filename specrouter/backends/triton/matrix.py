@@ -62,10 +62,10 @@ def quantise(weights: torch.Tensor, bits: int) -> Levels:
     return Levels(bits, levels.to(torch.uint8).flatten(1), steps[..., 0])
 
 
-def planes_of(own: Levels) -> Planes:
-    high = _octets(own.levels >> 4, own.bits - 4) if own.bits > 4 else None
-    minimums = None if own.minimums is None else own.minimums.half()
-    return Planes(_octets(own.levels & 15, 4), high, own.steps.half(), minimums)
+def planes_of(quantised: Levels) -> Planes:
+    high = _octets(quantised.levels >> 4, quantised.bits - 4) if quantised.bits > 4 else None
+    minimums = None if quantised.minimums is None else quantised.minimums.half()
+    return Planes(_octets(quantised.levels & 15, 4), high, quantised.steps.half(), minimums)
 
 
 def _octets(fields: torch.Tensor, bits: int) -> torch.Tensor:

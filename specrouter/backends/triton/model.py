@@ -4,27 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
-from specrouter.backends.batch import Batch, Terms
+from specrouter.backends.batch import Batch
+from specrouter.backends.kv_store import KvMemory
 from specrouter.backends.triton.kernels import product
-from specrouter.backends.triton.kernels.attention import attend
-from specrouter.backends.triton.kernels.delta_net import Net, recur
-from specrouter.backends.triton.kernels.experts import route
-from specrouter.backends.triton.kernels.heads import Heads, write_heads
-from specrouter.backends.triton.kernels.product import PLAIN, Ending, Routing
+from specrouter.backends.triton.kernels.product import PLAIN, Ending
 from specrouter.backends.triton.kernels.stream import Joint, join
 from specrouter.backends.triton.launch import Scratch
 from specrouter.backends.triton.matrix import Matrix, Stack
-from specrouter.models.architecture import Experts
+from specrouter.backends.triton.weights import Weights
+from specrouter.models.parts.tensors import Vector
 
 _MOST_NORMS = 3  # Of one block's input: an MLP's, the experts' beside it, and their router's.
 
 
 @dataclass
 class Pass:
-    far: Batch
-    near: Batch
+    global_: Batch
+    local: Batch
     scratch: Scratch
     tile: int
     normed: Sequence[torch.Tensor]  # The stream, under each norm of the current block.
@@ -47,80 +46,26 @@ class Part(Protocol):
         """[split][row][width], in the scratch memory of this role."""
 
 
-class AttentionPart(NamedTuple):
-    inputs: Stack
-    output: Stack
-    heads: Heads
-    stored: torch.Tensor
+class Site(NamedTuple):
+    """The block in which a part is being built."""
 
-    def run(self, current: Pass, inputs: torch.Tensor, role: str) -> torch.Tensor:
-        shape = self.heads.shape
-        batch = current.near if shape.is_near else current.far
-        projected = current.multiply("projected", self.inputs, inputs)
-        queries = current.rounded("queries", len(inputs), shape.heads, shape.head_dim)
-        write_heads(queries, self.stored, projected, self.heads, batch)
-        terms, gates = Terms(shape.scale, shape.window), projected if shape.gated else None
-        mixed = attend(current.scratch, queries, self.stored, batch, terms, gates)
-        return current.multiply(role, self.output, mixed)
+    weights: Weights
+    memory: KvMemory
+    layer: int
+    norms: list[Vector]  # Those of the block's input so far.
 
+    @property
+    def like(self) -> torch.Tensor:
+        """An empty tensor with the model's dtype and device."""
+        return torch.empty(0, dtype=self.weights.dtype, device=self.weights.device)
 
-class DeltaNetPart(NamedTuple):
-    inputs: Stack
-    output: Stack
-    net: Net
-
-    def run(self, current: Pass, inputs: torch.Tensor, role: str) -> torch.Tensor:
-        projected = current.multiply("projected", self.inputs, inputs)
-        mixed = recur(current.scratch, projected, self.net, current.near)
-        return current.multiply(role, self.output, mixed)
-
-
-class MlpPart(NamedTuple):
-    inputs: Stack  # The gates' and the ups', as one matrix unless their types differ.
-    output: Stack
-    activation: str
-    shared: Matrix | None = None  # Its one output scales the result, through a sigmoid.
-    column: int | None = None  # Where the layers' own inputs hold the ups, if they do.
-
-    def run(self, current: Pass, inputs: torch.Tensor, role: str) -> torch.Tensor:
-        odds = None
-        if self.shared:
-            odds = current.scratch("odds", len(inputs), 1)
-            product.multiply(odds, [self.shared], inputs, current.tile)
-        return current.multiply(role, self.output, self.inner(current, inputs), Ending(odds=odds))
-
-    def inner(
-        self, current: Pass, inputs: torch.Tensor, routing: Routing | None = None
-    ) -> torch.Tensor:
-        shape = len(routing.experts if routing else inputs), self.output[0].width
-        ups = None if self.column is None else current.layer_inputs
-        if apart := self.inputs[1:]:
-            product.multiply(
-                ups := current.scratch("ups", *shape), apart, inputs, current.tile, routing
-            )
-        out, ending = (
-            current.rounded("inner", *shape),
-            Ending(self.activation, ups, self.column or 0),
-        )
-        product.multiply(out, self.inputs[:1], inputs, current.tile, routing, ending)
-        return out
-
-
-class ExpertsPart(NamedTuple):
-    shape: Experts
-    router: Matrix
-    norm: int  # Which of the block's is the router's.
-    scales: torch.Tensor
-    each: MlpPart
-
-    def run(self, current: Pass, inputs: torch.Tensor, role: str) -> torch.Tensor:
-        """A row's choices are the splits of its result, so the likeliest is added first."""
-        scores = current.multiply("scores", [self.router], current.normed[self.norm])
-        routing = route(current.scratch, scores, self.shape, self.scales, current.far, current.tile)
-        inner = self.each.inner(current, inputs, routing._replace(shares=None))
-        out = current.scratch(f"{role}'s choices", len(inner), inputs.shape[1])
-        product.multiply(out, self.each.output, inner, current.tile, routing)
-        return out.view(self.shape.chosen, *inputs.shape)
+    def norm(self, gains: Vector) -> int:
+        """Where `Pass.normed` will have the block's input under these gains."""
+        for index, known in enumerate(self.norms):
+            if np.array_equal(known, gains):
+                return index
+        self.norms.append(gains)
+        return len(self.norms) - 1
 
 
 class Block(NamedTuple):
@@ -161,7 +106,7 @@ class Model:
         product.look_up(stream, self.embedding, batch.tokens, self.embedding_scale)
         if self.layer_inputs:
             join(stream, [], joint, None, normed[0])
-            current.layer_inputs = self._own_inputs(current, self.layer_inputs)
+            current.layer_inputs = self._inputs_of_layers(current, self.layer_inputs)
 
         results: list[torch.Tensor] = []
         for block in (block for layer in self.layers for block in layer):
@@ -185,10 +130,10 @@ class Model:
         return out
 
     @staticmethod
-    def _own_inputs(current: Pass, own: LayerInputs) -> torch.Tensor:
-        inputs = current.scratch("layer inputs", current.far.shape.rows, own.table.width)
-        product.look_up(inputs, own.table, current.far.tokens, 1.0)
-        projected = current.multiply("projected", own.projection, current.normed[0])
-        each = inputs.view(-1, own.width)
-        join(each, [projected], own.joint, None, current.rounded("unread", *each.shape))
+    def _inputs_of_layers(current: Pass, tables: LayerInputs) -> torch.Tensor:
+        inputs = current.scratch("layer inputs", current.global_.shape.rows, tables.table.width)
+        product.look_up(inputs, tables.table, current.global_.tokens, 1.0)
+        projected = current.multiply("projected", tables.projection, current.normed[0])
+        each = inputs.view(-1, tables.width)
+        join(each, [projected], tables.joint, None, current.rounded("unread", *each.shape))
         return inputs

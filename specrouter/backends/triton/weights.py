@@ -1,18 +1,17 @@
-"""A checkpoint's weights, packed on the device as they are first asked for.
-
-Kernels trust their shapes, so every tensor's is checked here.
-"""
+"""A checkpoint's weights, packed on the device as they are first asked for."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 import torch
 
 from specrouter.backends.triton.gguf_blocks import read_levels
 from specrouter.backends.triton.matrix import Matrix, Planes, Stack, planes_of, quantise
-from specrouter.models.sources.source import BLOCKS, FLOATS, Source
+from specrouter.backends.triton.support import PACKED_BITS
+from specrouter.models.executor import Array
+from specrouter.models.sources.source import FLOATS, Source
 
 _BITS = {"none": 0, "int8": 8, "int6": 6, "int4": 4}
 _CHUNK = 1 << 24  # Weights packed at a time, which takes about 400 MB.
@@ -25,63 +24,58 @@ class Weights:
     dtype: torch.dtype
     device: torch.device
     # A drafter that is made from the model starts with these, and so shares what stays the same.
-    packed: dict[object, Matrix] = field(default_factory=dict)
+    packed: dict[tuple[tuple[str, ...], int], Matrix] = field(default_factory=dict)
 
-    def stack(
-        self, modules: Sequence[str], outputs: int, width: int, starts: Sequence[str] = ("",)
-    ) -> Stack:
-        """Their outputs, side by side. Experts have the same modules after each of `starts`."""
-        alike = groupby(modules, lambda name: self.source.tensor(f"{starts[0]}{name}.weight").dtype)
-        groups = [list(group) for _, group in alike]
-        stack = [self._matrix(own, starts, width, _BITS[self.quantization]) for own in groups]
-        _expect(modules[0], sum(matrix.outputs for matrix in stack), outputs)
-        return stack
+    def stack(self, *experts: Sequence[str]) -> Stack:
+        """Some modules' outputs, side by side. With several experts, each names its modules."""
+        modules = zip(*experts, strict=True)  # Each has that module of every expert.
+        alike = groupby(modules, lambda names: self.source.tensor(f"{names[0]}.weight").dtype)
+        bits = _BITS[self.quantization]
+        return [self._matrix(list(zip(*group, strict=True)), bits) for _, group in alike]
 
-    def whole(self, module: str, outputs: int, width: int) -> Matrix:
+    def whole(self, module: str) -> Matrix:
         """As the file has it: a table of which a pass reads a few rows, or a router."""
-        matrix = self._matrix([module], [""], width, 0)
-        _expect(module, matrix.outputs, outputs)
-        return matrix
+        return self._matrix([[module]], 0)
 
-    def floats(self, name: str, size: int) -> np.ndarray:
-        values = self.source.floats(name).ravel()
-        _expect(name, len(values), size)
-        return values
+    def rounded(self, module: str, rows: Array) -> Array:
+        """Rows of a module's matrix, in float32 on the host, as `stack` has quantised them."""
+        bits = _BITS[self.quantization]
+        if not bits or not any(module in modules and b == bits for modules, b in self.packed):
+            return rows
+        return quantise(self.place(rows), bits).widened().cpu().numpy()
 
     def place(self, values: object) -> torch.Tensor:
         return torch.tensor(np.ascontiguousarray(values, np.float32), device=self.device)
 
-    def has(self, module: str) -> bool:
-        return f"{module}.weight" in self.source.tensors
-
-    def _matrix(self, group: list[str], starts: Sequence[str], width: int, bits: int) -> Matrix:
-        modules = tuple(start + name for start in starts for name in group)
+    def _matrix(self, experts: Sequence[Sequence[str]], bits: int) -> Matrix:
+        modules, each = tuple(chain(*experts)), len(experts[0])
         if (modules, bits) not in self.packed:
             tensors = [self.source.tensor(f"{module}.weight") for module in modules]
-            for index, (module, tensor) in enumerate(zip(modules, tensors, strict=True)):
-                like = tensors[index % len(group)]  # The first expert's.
-                _expect(module, (tensor.dtype, tensor.shape), (like.dtype, [like.shape[0], width]))
-            sizes = [tensor.shape[0] for tensor in tensors]
+            forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+            if forms != forms[:each] * len(experts):
+                raise ValueError("a layer's experts differ in their shapes or types")
+            sizes, width = [tensor.shape[0] for tensor in tensors], tensors[0].shape[1]
             planes, held = _joined(self._chunks(modules, width, bits), sum(sizes))
-            outputs, bias = sum(sizes[: len(group)]), self._bias(modules, sizes)
+            outputs, bias = sum(sizes[:each]), self._bias(modules)
             self.packed[modules, bits] = Matrix(planes, bias, outputs, width, held)
         return self.packed[modules, bits]
 
-    def _bias(self, modules: Sequence[str], sizes: list[int]) -> torch.Tensor | None:
+    def _bias(self, modules: Sequence[str]) -> torch.Tensor | None:
         biases = [f"{module}.bias" for module in modules]
         if self.source.tensors.keys().isdisjoint(biases):
             return None
-        return self.place(np.concatenate(list(map(self.floats, biases, sizes))))
+        return self.place(np.concatenate(list(map(self.source.floats, biases))))
 
     def _chunks(
         self, modules: Sequence[str], width: int, bits: int
     ) -> Iterator[tuple[Planes, int]]:
         """Runs of rows, each with the bits of its levels."""
         for name in (f"{module}.weight" for module in modules):
-            stored, rows = self.source.tensor(name).dtype, self.source.rows(name)
+            stored = self.source.tensor(name).dtype
+            rows = self.source.rows(name, {*FLOATS, *PACKED_BITS})
             for first in range(0, len(rows), step := max(1, _CHUNK // width)):
                 raw = torch.tensor(rows[first : first + step], device=self.device)
-                if stored in BLOCKS:
+                if stored in PACKED_BITS:
                     levels = read_levels(stored, raw)
                     levels = quantise(levels.widened(), bits) if bits else levels
                 else:  # The source widens any other type to float32.
@@ -103,8 +97,3 @@ def _joined(chunks: Iterator[tuple[Planes, int]], rows: int) -> tuple[Planes, in
             if into is not None and plane is not None:
                 into[first:end] = plane
     return Planes._make(whole), bits
-
-
-def _expect(name: str, found: object, expected: object) -> None:
-    if found != expected:
-        raise ValueError(f"{name} has the size {found}, and by the config should have {expected}")

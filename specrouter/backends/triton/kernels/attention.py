@@ -13,8 +13,9 @@ import triton.language as tl
 from specrouter.backends.batch import TILE_FIELDS, Batch, Terms
 from specrouter.backends.triton.kernels.product import capped, gated, summed
 from specrouter.backends.triton.launch import Scratch, block, kernel, programs
-from specrouter.models.architecture import Attention, DeltaNet
 from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.part import Mixer
 
 _LANES = 16  # With the usual eight KV heads, a program for each multiprocessor.
 _ROWS = 512  # Attended to at a time: for 32 heads of 128, their lanes take 134 MB.
@@ -24,10 +25,10 @@ _TILES = 32  # Attended to side by side. A graph has room for a tile a row, and 
 _MERGED = 256  # The results that one program merges, each from all its lanes.
 
 
-def tile_of(mixers: Iterable[Attention | DeltaNet], dtype: torch.dtype) -> int:
+def tile_of(mixers: Iterable[Mixer], dtype: torch.dtype) -> int:
     """The rows of a span that every layer can attend to together."""
-    own = {(m.head_dim, m.heads // m.kv_heads) for m in mixers if isinstance(m, Attention)}
-    return min((max(1, _step(dim, dtype) // group) for dim, group in own), default=1)
+    shapes = {(m.head_dim, m.heads // m.kv_heads) for m in mixers if isinstance(m, Attention)}
+    return min((max(1, _step(dim, dtype) // group) for dim, group in shapes), default=1)
 
 
 def attend(
@@ -141,8 +142,8 @@ def _attend(
             # For the opening, lane 0 makes one more turn, which it spends on step 0.
             start -= tl.where((opening > 0) & (lane == 0) & (start > 0), LANES, 0)
 
-            own = queries + ((row * HEADS + head) * KEY_DIM)[:, None] + key_dims
-            query, table = tl.load(own, key_dims < KEY_DIM, 0.0), tables + tl.load(tile + 2)
+            query_at = queries + ((row * HEADS + head) * KEY_DIM)[:, None] + key_dims
+            query, table = tl.load(query_at, key_dims < KEY_DIM, 0.0), tables + tl.load(tile + 2)
             top = tl.full([QUERIES], -1e30, tl.float32)
             total = tl.zeros([QUERIES], tl.float32)
             result = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
@@ -203,17 +204,17 @@ def _merge(
     row, head = (low + item // HEADS).to(tl.int64), item % HEADS
     real = row < tl.minimum(high, tl.load(counts))
     lane, dims = tl.arange(0, LANES)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
-    used, own = lane * STEP <= tl.load(positions + row, real, -1), item * LANES + lane
-    tops = tl.load(weights + 2 * own, used, -1e30)
+    used, item_lane = lane * STEP <= tl.load(positions + row, real, -1), item * LANES + lane
+    tops = tl.load(weights + 2 * item_lane, used, -1e30)
     top = tl.max(tops, 1)[:, None]
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32)
         top = tl.maximum(top, sink)
     fades = tl.exp(tops - top)
-    total = tl.sum(fades * tl.load(weights + 2 * own + 1, used, 0.0), 1)[:, None]
+    total = tl.sum(fades * tl.load(weights + 2 * item_lane + 1, used, 0.0), 1)[:, None]
     if sinks is not None:
         total += tl.exp(sink - top)
-    lanes = mixed + (own * VALUE_DIM)[:, :, None] + dims[:, None, :]
+    lanes = mixed + (item_lane * VALUE_DIM)[:, :, None] + dims[:, None, :]
     results = tl.load(lanes, used[:, :, None] & (dims < VALUE_DIM)[:, None, :], 0.0)
     result = tl.sum(results * fades[:, :, None], 1) / tl.where(real, total, 1.0)
 

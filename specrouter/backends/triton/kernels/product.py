@@ -147,9 +147,9 @@ def _by_word(
 ) -> tl.tensor:
     """[output][word]: the step or the minimum of its group."""
     groups = step * (STEP // GROUP) + tl.arange(0, STEP // GROUP)[None, :]
-    own = tl.load(plane + outputs * (WIDTH // GROUP) + groups).to(tl.float32)[:, :, None]
-    own = tl.broadcast_to(own, [outputs.shape[0], STEP // GROUP, GROUP // 8])
-    return tl.reshape(own, [outputs.shape[0], STEP // 8])
+    by_group = tl.load(plane + outputs * (WIDTH // GROUP) + groups).to(tl.float32)[:, :, None]
+    by_group = tl.broadcast_to(by_group, [outputs.shape[0], STEP // GROUP, GROUP // 8])
+    return tl.reshape(by_group, [outputs.shape[0], STEP // 8])
 
 
 @inlined
@@ -260,11 +260,11 @@ def _multiply(
         row = tl.load(members + row)
         held += tl.load(experts + leader).to(tl.int64) * OUTPUTS
     live = ((row >= 0) & (row < rows))[None, :]
-    own = inputs + (row % given).to(tl.int64)[None, :] * WIDTH + tl.arange(0, STEP)[:, None]
+    row_starts = inputs + (row % given).to(tl.int64)[None, :] * WIDTH + tl.arange(0, STEP)[:, None]
 
     total = tl.zeros([BLOCK, TILE], tl.float32)
     for step in range(split * STEPS, tl.minimum((split + 1) * STEPS, WIDTH // STEP)):
-        columns = tl.load(own + step * STEP, live, 0.0)
+        columns = tl.load(row_starts + step * STEP, live, 0.0)
         weights = _weights(low, high, steps, minimums, held, step, WIDTH, BITS, GROUP, STEP)
         total = tl.dot(weights.to(columns.dtype), columns, total, input_precision="ieee")
     if bias is not None:

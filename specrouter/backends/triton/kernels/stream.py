@@ -106,6 +106,6 @@ def _join(
     else:
         values *= inverse_rms(values, WIDTH, EPSILON)
         for norm in tl.static_range(NORMS):
-            own = values * tl.load(gains + norm * WIDTH + index, index < WIDTH, 0.0)
+            scaled = values * tl.load(gains + norm * WIDTH + index, index < WIDTH, 0.0)
             into = out + (norm * count + item) * WIDTH + index
-            tl.store(into, own.to(out.dtype.element_ty), live)
+            tl.store(into, scaled.to(out.dtype.element_ty), live)

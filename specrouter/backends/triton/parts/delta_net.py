@@ -1,80 +1,83 @@
 """The gated delta rule, row by row: its chunked form would round otherwise for each cut of a text.
 
-A state stays at its base, which no rollback passes, and the near pages keep the inputs of the rows
+A state stays at its base, which no rollback passes, and the local pages keep the inputs of the rows
 after it. Each span replays those, and then its own, through the same loop.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
-from specrouter.backends.batch import LINE_FIELDS, Batch
-from specrouter.backends.triton.kernels.heads import copy_forks
+from specrouter.backends.batch import LINE_FIELDS
 from specrouter.backends.triton.kernels.product import gated, summed
 from specrouter.backends.triton.kernels.stream import normalised
-from specrouter.backends.triton.launch import Scratch, block, inlined, kernel, programs, tiling
-from specrouter.models.architecture import DeltaNet
+from specrouter.backends.triton.launch import block, inlined, kernel, programs, tiling
+from specrouter.backends.triton.model import Pass, Site
+from specrouter.backends.triton.parts.attention import copy_forks
 from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.parts.delta_net import DeltaNet
+from specrouter.models.parts.tensors import Tensors
 
 _HELD = 4096  # Numbers of a state that one program keeps in registers: 32 for each thread.
 _RECORDED = 512  # Columns of one program.
 
 
-class Net(NamedTuple):
-    shape: DeltaNet
-    journal: torch.Tensor  # [1][slot][channels, rates, steps]
-    matrices: torch.Tensor  # [state][head][key dim][value dim]
-    tails: torch.Tensor  # [state][taps − 1][as in the journal]
-    convolution: torch.Tensor  # [tap][channel]
-    decays: torch.Tensor
-    biases: torch.Tensor  # Of the steps.
-    gains: torch.Tensor
-    epsilon: float
+class DeltaNetPart:
+    def __init__(self, shape: DeltaNet, tensors: Tensors, site: Site) -> None:
+        weights, like = site.weights, site.like
+        self.shape = shape
+        self.inputs, self.output = weights.stack(tensors.inputs), weights.stack([tensors.output])
+        self.vectors = {name: weights.place(values) for name, values in tensors.vectors.items()}
+        self.epsilon = weights.source.architecture.norm_epsilon
+        # [1][slot][channels, rates, steps]
+        self.journal = site.memory.local.layer(site.layer, 1, shape.kept, like)
+        self.matrices, self.tails = site.memory.states(site.layer, shape.state, like)
 
+    def run(self, current: Pass, inputs: torch.Tensor, role: str) -> torch.Tensor:
+        """A row of the first product is the results' gates, and then what the journal keeps."""
+        scratch, batch, vectors = current.scratch, current.local, self.vectors
+        projected = current.multiply("projected", self.inputs, inputs)
+        shape, (splits, rows, stride) = self.shape, projected.shape
+        values, used = shape.heads * shape.value_dim, shape.channels + 2 * shape.heads
+        recorded = scratch("recorded", rows, shape.kept, dtype=self.journal.dtype)
+        results = scratch("recalled", rows, values)
+        out = scratch("attended", rows, values, dtype=self.journal.dtype)
+        product = {"SPLITS": splits, "STRIDE": stride}
+        heads = {"HEADS": shape.heads, "KEY_HEADS": shape.key_heads, "VALUE_DIM": shape.value_dim}
 
-def recur(scratch: Scratch, projected: torch.Tensor, net: Net, batch: Batch) -> torch.Tensor:
-    """A row of `projected` is the results' gates, and then what the journal keeps."""
-    shape, (splits, rows, stride) = net.shape, projected.shape
-    values, used = shape.heads * shape.value_dim, shape.channels + 2 * shape.heads
-    inputs = scratch("recorded", rows, shape.kept, dtype=net.journal.dtype)
-    results = scratch("recalled", rows, values)
-    out = scratch("attended", rows, values, dtype=net.journal.dtype)
-    product = {"SPLITS": splits, "STRIDE": stride}
-    heads = {"HEADS": shape.heads, "KEY_HEADS": shape.key_heads, "VALUE_DIM": shape.value_dim}
-
-    tiles = tiling(min(used, _RECORDED))
-    _record(
-        (programs(rows, tiles["ITEMS"]), programs(used, tiles["BLOCK"])),
-        *(inputs, net.journal, projected, batch.slots, rows),
-        **{"START": values, "USED": used, "KEPT": shape.kept} | product | tiles,
-    )
-    copy_forks(net.journal, batch)
-    keys = block(shape.key_dim)
-    columns = min(block(shape.value_dim), _HELD // keys)
-    together = min(block(shape.heads), _HELD // (keys * columns))
-    _recur(
-        (batch.shape.lines, programs(shape.heads, together), programs(shape.value_dim, columns)),
-        *(results, inputs, net.journal, net.matrices, net.tails, net.convolution),
-        *(net.decays, net.biases, batch.lines, batch.tables, batch.positions),
-        KEY_DIM=shape.key_dim,
-        TAPS=shape.taps,
-        KEPT=shape.kept,
-        PAGE=PAGE_SIZE,
-        FIELDS=LINE_FIELDS,
-        ITEMS=together,
-        KEYS=keys,
-        COLUMNS=columns,
-        num_stages=1,
-        **heads,
-    )
-    tiles = tiling(shape.value_dim)
-    _release(
-        (programs(rows * shape.heads, tiles["ITEMS"]),),
-        *(out, results, projected, net.gains, batch.counts, rows),
-        **{"TILED": shape.tiled, "EPSILON": net.epsilon} | heads | product | tiles,
-    )
-    return out
+        tiles = tiling(min(used, _RECORDED))
+        _record(
+            (programs(rows, tiles["ITEMS"]), programs(used, tiles["BLOCK"])),
+            *(recorded, self.journal, projected, batch.slots, rows),
+            **{"START": values, "USED": used, "KEPT": shape.kept} | product | tiles,
+        )
+        copy_forks(self.journal, batch)
+        keys = block(shape.key_dim)
+        columns = min(block(shape.value_dim), _HELD // keys)
+        together = min(block(shape.heads), _HELD // (keys * columns))
+        grid = programs(shape.heads, together), programs(shape.value_dim, columns)
+        _recur(
+            (batch.shape.lines, *grid),
+            *(results, recorded, self.journal, self.matrices, self.tails, vectors["convolution"]),
+            *(vectors["decays"], vectors["decay_biases"]),
+            *(batch.lines, batch.tables, batch.positions),
+            KEY_DIM=shape.key_dim,
+            TAPS=shape.taps,
+            KEPT=shape.kept,
+            PAGE=PAGE_SIZE,
+            FIELDS=LINE_FIELDS,
+            ITEMS=together,
+            KEYS=keys,
+            COLUMNS=columns,
+            num_stages=1,
+            **heads,
+        )
+        tiles = tiling(shape.value_dim)
+        _release(
+            (programs(rows * shape.heads, tiles["ITEMS"]),),
+            *(out, results, projected, vectors["norm"], batch.counts, rows),
+            **{"TILED": shape.tiled, "EPSILON": self.epsilon} | heads | product | tiles,
+        )
+        return current.multiply(role, self.output, out)
 
 
 @kernel("inputs", "journal", "projected")
@@ -105,7 +108,7 @@ def _record(
 @inlined
 def _inputs_at(
     position: tl.tensor,
-    own: tl.tensor,
+    added: tl.tensor,
     journal: tl.tensor,
     tail: tl.tensor,
     table: tl.tensor,
@@ -114,11 +117,11 @@ def _inputs_at(
     KEPT: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> tl.tensor:
-    """`own` is where the inputs at `start` are, and `tail` ends just before those at `base`."""
+    """`added` is where the inputs at `start` are, and `tail` ends just before those at `base`."""
     page = tl.load(table + position // PAGE, (position >= base) & (position < start), 0)
     kept = journal + (page * PAGE + position % PAGE) * KEPT
     kept = tl.where(position >= base, kept, tail + (position - base) * KEPT)
-    return tl.where(position >= start, own + (position - start) * KEPT, kept)
+    return tl.where(position >= start, added + (position - start) * KEPT, kept)
 
 
 @inlined
@@ -165,8 +168,8 @@ def _recur(
         return
     table, start = tables + tl.load(line + 2), tl.load(positions + first)
     source, base = tl.load(line + 3), tl.load(line + 4)
-    into, settle = tl.load(line + 5), tl.load(line + 6)
-    own, tail = inputs + first * KEPT, tails + (source + 1) * (TAPS - 1) * KEPT
+    into, until = tl.load(line + 5), tl.load(line + 6)
+    added, tail = inputs + first * KEPT, tails + (source + 1) * (TAPS - 1) * KEPT
 
     head = (tl.program_id(1) * ITEMS + tl.arange(0, ITEMS))[:, None]
     dims = tl.arange(0, KEYS)[None, :]
@@ -192,7 +195,7 @@ def _recur(
         value = tl.zeros([ITEMS, COLUMNS], tl.float32)
         for tap in tl.static_range(TAPS):
             earlier = base * 0 + position + tap + 1 - TAPS
-            place = _inputs_at(earlier, own, journal, tail, table, start, base, KEPT, PAGE)
+            place = _inputs_at(earlier, added, journal, tail, table, start, base, KEPT, PAGE)
             weights = convolution + tap * channels
             there = head < tl.where(earlier >= 0, HEADS, 0)  # Zeros come before a text.
             query += _weighed(place, weights, at_query, keyed & there)
@@ -209,14 +212,14 @@ def _recur(
         result = results + ((first + position - start) * HEADS + head) * VALUE_DIM + columns
         if position >= start:
             tl.store(result, tl.sum(state * query[:, :, None], 1), valued)
-        if (into >= 0) & (position + 1 == settle):
+        if (into >= 0) & (position + 1 == until):
             tl.store(matrices + into * size + cells, state, held)
 
     if into >= 0:  # Programs that share a key head write the same numbers.
         for back in tl.static_range(1, TAPS):
-            last = _inputs_at(settle - back, own, journal, tail, table, start, base, KEPT, PAGE)
+            last = _inputs_at(until - back, added, journal, tail, table, start, base, KEPT, PAGE)
             kept = tails + ((into + 1) * (TAPS - 1) - back) * KEPT
-            if settle >= back:
+            if until >= back:
                 tl.store(kept + at_query, tl.load(last + at_query, keyed), keyed)
                 tl.store(kept + at_key, tl.load(last + at_key, keyed), keyed)
                 tl.store(kept + at_value, tl.load(last + at_value, valued), valued)

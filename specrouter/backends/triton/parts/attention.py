@@ -1,61 +1,71 @@
-"""Makes queries, keys and values of a product's results, and writes to the KV pages."""
+"""Attention: queries, keys and values from one product, and their writes to the KV pages."""
 
-from typing import NamedTuple
-
+import numpy as np
 import torch
 import triton.language as tl
 
-from specrouter.backends.batch import Batch
+from specrouter.backends.batch import Batch, Terms
+from specrouter.backends.triton.kernels.attention import attend
 from specrouter.backends.triton.kernels.product import summed
 from specrouter.backends.triton.kernels.stream import inverse_rms
 from specrouter.backends.triton.launch import block, kernel, programs, tiling
-from specrouter.models.architecture import Attention
+from specrouter.backends.triton.model import Pass, Site
 from specrouter.models.executor import PAGE_SIZE
+from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.tensors import Tensors
 
 _COPIED = 256  # The most numbers of each slot that one program copies.
 
 
-class Heads(NamedTuple):
-    shape: Attention
-    gains: torch.Tensor  # [queries, keys, values][dim]: ones where there is no norm.
-    normed: tuple[bool, bool, bool]
-    frequencies: torch.Tensor | None
-    epsilon: float
+class AttentionPart:
+    def __init__(self, shape: Attention, tensors: Tensors, site: Site) -> None:
+        weights, dim = site.weights, shape.head_dim
+        self.shape = shape
+        self.inputs, self.output = weights.stack(tensors.inputs), weights.stack([tensors.output])
+        norms = [tensors.vectors[f"{kind}_norm"] for kind in ("query", "key", "value")]
+        self.gains = weights.place([gains if len(gains) else np.ones(dim) for gains in norms])
+        self.normed = sum(1 << kind for kind, gains in enumerate(norms) if len(gains))
+        self.frequencies = weights.place(shape.rope.frequencies) if shape.rope else None
+        self.epsilon = weights.source.architecture.norm_epsilon
+        store = site.memory.local if shape.is_local else site.memory.global_
+        layer = site.layer if shape.reads is None else shape.reads
+        self.stored = store.layer(layer, shape.kv_heads, 2 * dim, site.like)
 
+    def run(self, current: Pass, inputs: torch.Tensor, role: str) -> torch.Tensor:
+        shape = self.shape
+        batch = current.local if shape.is_local else current.global_
+        projected = current.multiply("projected", self.inputs, inputs)
+        queries = current.rounded("queries", len(inputs), shape.heads, shape.head_dim)
+        self._write(queries, projected, batch)
+        terms, gates = Terms(shape.scale, shape.window), projected if shape.gated else None
+        mixed = attend(current.scratch, queries, self.stored, batch, terms, gates)
+        return current.multiply(role, self.output, mixed)
 
-def made_by(shape: Attention) -> int:
-    """How many of keys and values the layer's own matrices make."""
-    return 0 if shape.reads is not None else 1 if shape.keys_are_values else 2
-
-
-def write_heads(
-    queries: torch.Tensor, stored: torch.Tensor, projected: torch.Tensor, own: Heads, batch: Batch
-) -> None:
-    """`queries` is [row][head][dim]. `stored` is the layer of the KV store."""
-    shape, tiles = own.shape, tiling(own.shape.head_dim)
-    each = shape.heads + 2 * shape.kv_heads * (shape.reads is None)
-    _write_heads(
-        (programs(len(queries) * each, tiles["ITEMS"]),),
-        *(queries, stored, projected, own.gains, own.frequencies, batch.positions, batch.slots),
-        *(len(queries), stored.shape[1]),
-        SPLITS=len(projected),
-        STRIDE=projected.shape[2],
-        EACH=each,
-        HEADS=shape.heads,
-        KV_HEADS=shape.kv_heads,
-        DIM=shape.head_dim,
-        QUERY_SIZE=shape.head_dim * (1 + shape.gated),
-        APART=made_by(shape) - 1,
-        NORMED=sum(normed << kind for kind, normed in enumerate(own.normed)),
-        EPSILON=own.epsilon,
-        HALF=len(shape.rope.frequencies) if shape.rope else 0,
-        AMPLITUDE=float(shape.rope.amplitude) if shape.rope else 1.0,
-        GROWTH=float(shape.growth),
-        PERIOD=shape.period,
-        **tiles,
-    )
-    if shape.reads is None:
-        copy_forks(stored, batch)
+    def _write(self, queries: torch.Tensor, projected: torch.Tensor, batch: Batch) -> None:
+        shape, stored, tiles = self.shape, self.stored, tiling(self.shape.head_dim)
+        each = shape.heads + 2 * shape.kv_heads * (shape.reads is None)
+        _write_heads(
+            (programs(len(queries) * each, tiles["ITEMS"]),),
+            *(queries, stored, projected, self.gains, self.frequencies),
+            *(batch.positions, batch.slots, len(queries), stored.shape[1]),
+            SPLITS=len(projected),
+            STRIDE=projected.shape[2],
+            EACH=each,
+            HEADS=shape.heads,
+            KV_HEADS=shape.kv_heads,
+            DIM=shape.head_dim,
+            QUERY_SIZE=shape.head_dim * (1 + shape.gated),
+            APART=shape.kv_projections - 1,
+            NORMED=self.normed,
+            EPSILON=self.epsilon,
+            HALF=len(shape.rope.frequencies) if shape.rope else 0,
+            AMPLITUDE=float(shape.rope.amplitude) if shape.rope else 1.0,
+            GROWTH=float(shape.growth),
+            PERIOD=shape.period,
+            **tiles,
+        )
+        if shape.reads is None:
+            copy_forks(stored, batch)
 
 
 def copy_forks(stored: torch.Tensor, batch: Batch) -> None:

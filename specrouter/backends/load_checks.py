@@ -8,7 +8,7 @@ import numpy as np
 
 from specrouter.errors import SetupError
 from specrouter.models.arrays import to_host
-from specrouter.models.executor import PAGE_SIZE, Array, Near, Span
+from specrouter.models.executor import PAGE_SIZE, Array, Local, Span
 from specrouter.models.sources.source import Source
 
 _PAGES = [2, 0, 1, 4, 3]  # Those that a check writes to. Out of order, as a request's are.
@@ -18,15 +18,11 @@ LONG = (
     80  # So that it crosses a split of the GPU's attention, and overfills a product's small tile.
 )
 # How far logits may lie from stock's, relative to their spread, by the coarser of two precisions.
-# Wrong weights, positions or state put them about 1 apart.
-_TOLERANCES = {
-    "float32": 0.02,
-    "float16": 0.1,
-    "bfloat16": 0.2,
-    "int8": 0.3,
-    "int6": 0.5,
-    "int4": 0.9,
-}
+# Wrong weights, positions or state put them about 1 apart. Rounding weights to int4 can alone put
+# them 0.5 apart, so stock is given the same rounded weights.
+_TOLERANCES = {"float32": 0.02, "float16": 0.1, "bfloat16": 0.2, "int8": 0.3}
+_ROUNDING = 0.2  # How far a weight may move, relative to the largest. int4's step is an eighth.
+_UNDERFLOW = 1e-5  # Smaller weights may be lost, since scales are float16.
 
 
 Forward = Callable[[Sequence[Span]], Array]
@@ -38,6 +34,10 @@ def pages_needed(backend: str) -> int:
 
 class BrokenWeights(SetupError):
     """A model gives NaN or infinity whatever runs it."""
+
+
+class BadRounding(Exception):
+    """Quantising has changed a weight by more than rounding can."""
 
 
 def stock_logits(model: Any, source: Source, count: int = SHORT) -> Array:
@@ -53,6 +53,17 @@ def stock_logits(model: Any, source: Source, count: int = SHORT) -> Array:
     if not source.quantised:
         is_finite(source)
     raise BrokenWeights(f"its numbers overflow in {model.dtype}; give it another dtype")
+
+
+def rounded_weights(rounding: Callable[[str, Array], Array], module: str, rows: Array) -> Array:
+    """For stock to use. It then shares any fault of the quantiser, so that is looked for here."""
+    largest = np.abs(rows).max()
+    if not np.isfinite(largest):  # Rounding would hide it from `stock_logits`.
+        return rows
+    rounded = rounding(module, rows)
+    if not np.abs(rounded - rows).max() <= _ROUNDING * largest + _UNDERFLOW:
+        raise BadRounding(f"its quantised {module} is far from the file's")
+    return rounded
 
 
 def is_finite(source: Source) -> bool:
@@ -83,10 +94,10 @@ def pieced_logits(forward: Forward, source: Source, recurrent: bool) -> Array:
     tokens, kept = _tokens(source, LONG)
     last, base = len(tokens) - 1, kept // PAGE_SIZE * PAGE_SIZE * recurrent
     prompt = _span(tokens[:kept] + tokens[: len(tokens) - kept], 0, 0)
-    _run(forward, prompt._replace(near=Near(_PAGES, into=0 if base else -1, settle=base)))
+    _run(forward, prompt._replace(local=Local(_PAGES, into=0 if base else -1, until=base)))
 
     def going_on(span: Span) -> Span:
-        return span._replace(near=Near(span.pages, span.fork, 0 if base else -1, base))
+        return span._replace(local=Local(span.pages, span.fork, 0 if base else -1, base))
 
     turn = max(kept, last - 1, last // PAGE_SIZE * PAGE_SIZE)
     ends = sorted({kept, min(kept + 1, turn), max(kept, turn - 7), turn})
@@ -108,8 +119,8 @@ def _span(
     """Of the tokens from `start` on."""
     places = list(range(start, len(tokens)))
     slots = [pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in places]
-    own = pages[: (len(tokens) - 1) // PAGE_SIZE + 1]
-    return Span(tokens[start:], places, slots, own, len(places) if wanted is None else wanted)
+    used = pages[: (len(tokens) - 1) // PAGE_SIZE + 1]
+    return Span(tokens[start:], places, slots, used, len(places) if wanted is None else wanted)
 
 
 def _run(forward: Forward, *spans: Span) -> Array:
