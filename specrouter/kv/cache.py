@@ -1,11 +1,15 @@
 """The KV memory of a pool of models."""
 
-from collections.abc import Container, Mapping, Sequence
-from copy import copy
+from collections.abc import Mapping, Sequence
 
-from specrouter.kv.near import NearPool
+from specrouter.kv.disk.folder import Folder
+from specrouter.kv.disk.pages import DiskPagePool
+from specrouter.kv.disk.writer import Writer
 from specrouter.kv.pages import PagePool
-from specrouter.models.bound import Bound
+from specrouter.kv.states.local import LocalPool
+from specrouter.models.bridge import Bridge
+from specrouter.models.executor import KvBytes, PageMemory
+from specrouter.models.local_limits import LocalLimits
 from specrouter.models.pool import Pool
 
 
@@ -16,23 +20,40 @@ class KvCache:
         self,
         owners: Mapping[str, str],
         pages: int,
-        bounds: Mapping[str, Bound] | None = None,
-        heads: Mapping[str, Sequence[str]] | None = None,
+        local_limits: Mapping[str, LocalLimits] | None = None,
     ) -> None:
-        """Each argument is as a `Pool` has it."""
-        self.heads = heads or {}
+        """Each argument is as a `Pool` has it. The target is the last of the owners."""
         self.owners = dict(owners)
         self.pools = {owner: PagePool(pages) for owner in owners.values()}
-        self.near = {owner: NearPool(bound) for owner, bound in (bounds or {}).items()}
+        self.local = {owner: LocalPool(limits) for owner, limits in (local_limits or {}).items()}
+        self.heads: Mapping[str, Sequence[str]] = {}
+        self.bridges: Mapping[str, Bridge] = {}
+        self.contexts: Mapping[str, int] = {}
+        self._writer: Writer | None = None
 
     @classmethod
     def of(cls, pool: Pool) -> "KvCache":
-        return cls(pool.kv_owners, pool.pages, pool.bounds, pool.heads)
+        cache = cls(pool.kv_owners, pool.pages, pool.local_limits)
+        cache.heads, cache.bridges = pool.heads, pool.bridges
+        cache.contexts = {name: model.context for name, model in pool.models.items()}
+        return cache
 
-    def only(self, models: Container[str]) -> "KvCache":
-        """The same pools, of these models alone."""
-        part = copy(self)
-        part.owners = {name: owner for name, owner in self.owners.items() if name in models}
-        part.pools = {name: pool for name, pool in self.pools.items() if name in models}
-        part.near = {name: pool for name, pool in self.near.items() if name in models}
-        return part
+    def extend_to_disk(self, kv: KvBytes, folder: Folder) -> None:
+        """The target's prefix cache, before any page is taken. Drafters catch up by themselves."""
+        *_, target = self.owners
+        self._writer = writer = Writer(folder)
+
+        def on_disk(pool: PagePool, kind: str, *memories: PageMemory) -> PagePool:
+            return DiskPagePool(pool.size, memories, f"{kv.identity} {kind}", folder, writer)
+
+        self.pools[target] = on_disk(self.pools[target], "page", *kv.pages)
+        if local := self.local.get(target):
+            if local.limits.window:
+                local.pages = on_disk(local.pages, "window", kv.local)
+            else:
+                local.states = on_disk(local.states, "state", kv.states)
+
+    def close(self) -> None:
+        """Waits until what is published is on disk."""
+        if self._writer:
+            self._writer.close()

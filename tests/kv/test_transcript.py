@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from specrouter.backends.opening import open_pool
 from specrouter.kv.cache import KvCache
-from specrouter.kv.transcript import Branch, Transcript
+from specrouter.kv.transcript import Transcript
 from specrouter.models.pool_file import choose_pool
+from specrouter.node import Node
 from specrouter.speculation.driver import Call
 from tests import tiny
 
@@ -16,7 +17,7 @@ from tests import tiny
 def bring_up(pool, transcript, model):
     end = len(transcript.tokens)
     assert transcript.reserve([model], end)
-    logits = pool.models[model].forward([transcript.span(model, end, 1)])
+    logits = pool.models[model].forward(transcript.state(model).spans(end, 1))
     transcript.advance(model, end)
     return logits
 
@@ -24,18 +25,18 @@ def bring_up(pool, transcript, model):
 @settings(max_examples=40)
 @given(seed=st.integers(0, 10**6))
 def test_after_any_rollbacks_every_model_equals_a_fresh_computation(pool, seed):
-    rng, cache = np.random.default_rng(seed), KvCache(pool.kv_owners, 100, pool.bounds)
+    rng, cache = np.random.default_rng(seed), KvCache(pool.kv_owners, 100, pool.local_limits)
     shared = rng.integers(tiny.VOCABULARY, size=40).tolist()
     transcripts = [Transcript(cache, shared[:length]) for length in (1, 33, 40)]
     for _ in range(40):
         transcript = transcripts[rng.integers(3)]
-        transcript.adopt_prefix()
-        transcript.tokens += rng.integers(tiny.VOCABULARY, size=rng.integers(1, 12)).tolist()
+        transcript.resume()
+        transcript.extend(rng.integers(tiny.VOCABULARY, size=rng.integers(1, 12)).tolist())
         for model in pool.models:
             if rng.random() < 0.5:
                 bring_up(pool, transcript, model)
         transcript.rollback(int(rng.integers(transcript.committed, len(transcript.tokens) + 1)))
-        transcript.tokens.append(int(rng.integers(tiny.VOCABULARY)))
+        transcript.extend([int(rng.integers(tiny.VOCABULARY))])
         rng.choice(
             [transcript.commit, transcript.commit, transcript.restart_step, transcript.release]
         )()
@@ -54,9 +55,9 @@ def test_after_any_rollbacks_every_model_equals_a_fresh_computation(pool, seed):
 
 
 def test_a_drafter_made_from_the_target_reads_its_kv_and_leaves_it_alone(pool):
-    transcript = Transcript(KvCache(pool.kv_owners, 100, pool.bounds), range(40))
+    transcript = Transcript(KvCache(pool.kv_owners, 100, pool.local_limits), range(40))
     bring_up(pool, transcript, "big")
-    transcript.tokens.append(7)
+    transcript.extend([7])
     assert transcript.lag("big-int4") == 1
     drafted = bring_up(pool, transcript, "big-2-layers")
     tokens, spare = transcript.tokens, [100, 101, 102]
@@ -64,9 +65,9 @@ def test_a_drafter_made_from_the_target_reads_its_kv_and_leaves_it_alone(pool):
         assert np.array_equal(
             logits, pool.models[model].forward([tiny.span(tokens, 0, 41, spare, 1)])
         )
-    transcript.computed["big-int4"] = 3
+    transcript.state("big-int4").rollback(3)
     with pytest.raises(AssertionError, match="overwrite the target's KV"):
-        transcript.span("big-int4", 41, 1)
+        transcript.state("big-int4").spans(41, 1)
 
 
 def published(cache, tokens, computed, scope=""):
@@ -79,8 +80,8 @@ def published(cache, tokens, computed, scope=""):
 
 def hit(cache, tokens, scope=""):
     transcript = Transcript(cache, tokens, scope)
-    transcript.adopt_prefix()
-    computed = transcript.computed["m"]
+    transcript.resume()
+    computed = transcript.target.computed
     transcript.release()
     return computed
 
@@ -116,22 +117,22 @@ def test_a_branch_gives_the_logits_and_the_kv_of_the_text_that_it_stands_for(
 ):
     model = open_pool(choose_pool(None, str(folder / "big"), ()), backend=backend).models["big"]
     same = np.array_equal if backend == "native" else partial(np.allclose, atol=1e-4)
-    cache, branch = KvCache({"big": "big"}, 4), Branch(position, 99)
+    cache, branch = KvCache({"big": "big"}, 4), Node(position, 99)
     transcript = Transcript(cache, range(14))
-    transcript.tokens += range(14, 18)
+    transcript.extend(range(14, 18))
     assert transcript.reserve(["big"], 20)
-    wished = [Branch(position, 98), branch, Branch(position, 97)]
-    branches = tuple(transcript.branch_out("big", wished))
+    wished = [Node(position, 98), branch, Node(position, 97)]
+    branches = tuple(transcript.target.fork(wished))
     assert branches == tuple(wished[:2])  # There were no more pages.
     row = model.forward(Call(transcript, "big", 18, branches=branches).spans())[1]
     transcript.advance("big", 18)
     transcript.rollback(position)
-    transcript.tokens.append(99)
+    transcript.extend([99])
     transcript.follow("big", branch)
-    transcript.tokens.append(5)
+    transcript.extend([5])
     transcript.commit()
     assert transcript.lag("big") == 1
-    after = model.forward([transcript.span("big", position + 2, 1)])[0]
+    after = model.forward(transcript.target.spans(position + 2, 1))[0]
     assert same(
         [row, after], model.forward([tiny.span(transcript.tokens, 0, position + 2, [8, 9], 2)])
     )

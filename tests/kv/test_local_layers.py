@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from specrouter.backends.opening import open_pool
 from specrouter.engine.policy import Policy, parse_speculation
 from specrouter.intake.checks import build_request
-from specrouter.kv.recurrence import Recurrence
+from specrouter.kv.states.recurrence import Recurrence
 from specrouter.models.pool_file import read_pool
-from specrouter.profiling.probe import Specimen
+from specrouter.profiling.specimen import Specimen
 from specrouter.profiling.survey import survey
 from tests import tiny
-from tests.speculation.test_exactness import DRAFTERS, assert_identical, batches
+from tests.speculation.exactness import DRAFTERS, assert_identical, batches
 
 PROMPT = np.random.default_rng(1).integers(2, tiny.VOCABULARY, size=700).tolist()
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -30,7 +30,7 @@ def pool_of(folder, name, **options):
 @pytest.fixture(scope="module", params=["qwen3_5_moe", "gemma4", "mistral"])
 def pool(request, tmp_path_factory):
     pool = pool_of(tmp_path_factory.mktemp("near"), request.param)
-    assert pool.bounds.keys() == {"big", "near", "far", "twin"}
+    assert pool.local_limits.keys() == {"big", "near", "far", "twin"}
     return pool
 
 
@@ -55,21 +55,21 @@ def run(bench, prompt, count=1, **settings):
 
 @pytest.mark.parametrize("chain", [[], ["big-int4"], ["far"], ["ngram", *DRAFTERS]])
 def test_a_long_answer_is_that_of_passes_that_keep_everything(pool, chain):
-    bench = tiny.Bench(pool, seats=1)
+    bench = tiny.Bench(pool, max_requests=1)
     tokens, _ = run(bench, PROMPT, 150, speculation={"chain": [*chain, "big"]})
     assert tokens == plainly(pool, PROMPT, 150)
     bench.assert_no_leak()
 
 
 @settings(max_examples=40)
-@given(batch=batches, pages=st.sampled_from([7, 10, 100]), seats=st.sampled_from([1, 2, 8]))
-def test_output_is_the_targets_for_any_chain_batch_and_sampling(pool, batch, pages, seats):
-    assert_identical(pool, batch, tiny.Bench(pool, pages, seats))
+@given(batch=batches, pages=st.sampled_from([7, 10, 100]), max_requests=st.sampled_from([1, 2, 8]))
+def test_output_is_the_targets_for_any_chain_batch_and_sampling(pool, batch, pages, max_requests):
+    assert_identical(pool, batch, tiny.Bench(pool, pages, max_requests))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_output_survives_preemption_prefix_hits_and_the_longest_drafts(pool, seed):
-    rng, bench = random.Random(seed), tiny.Bench(pool, pages=50, seats=3)
+    rng, bench = random.Random(seed), tiny.Bench(pool, pages=50, max_requests=3)
     sampling = {"max_tokens": 200, "temperature": 0.5, "ignore_eos": True}
     batch = [
         (
@@ -104,7 +104,7 @@ def test_runners_up_are_followed(pool):
 
 @pytest.mark.parametrize("kept", ["the answer", "the prompt but for its opening"])
 def test_the_next_turn_does_not_compute_its_history_again(pool, kept):
-    bench = tiny.Bench(pool, seats=2)
+    bench = tiny.Bench(pool, max_requests=2)
     answer, _ = run(bench, PROMPT[:402], 100, speculation={"chain": ["big-int4", "big"]})
     history = PROMPT[:402] + answer if kept == "the answer" else PROMPT[:398]
     tokens, rows = run(bench, history + PROMPT[-20:], 5)
@@ -113,7 +113,7 @@ def test_the_next_turn_does_not_compute_its_history_again(pool, kept):
 
 
 def test_a_common_beginning_is_shared_from_its_third_use_at_the_latest(pool):
-    bench = tiny.Bench(pool, seats=4)
+    bench = tiny.Bench(pool, max_requests=4)
     for start in (400, 500, 600):
         prompt = PROMPT[:200] + PROMPT[start : start + 100]
         tokens, rows = run(bench, prompt, 3)
@@ -123,15 +123,15 @@ def test_a_common_beginning_is_shared_from_its_third_use_at_the_latest(pool):
 
 
 def test_choices_compute_their_prompt_once(pool):
-    bench = tiny.Bench(pool, seats=8)
+    bench = tiny.Bench(pool, max_requests=8)
     requests = [build_request(pool, PROMPT, max_tokens=1, speculation="off") for _ in range(6)]
     bench.run(*requests)
     assert sum(bench.rows("big")) <= 700 + 5 * 24
 
 
-def test_a_request_holds_a_bounded_part_of_the_near_memory(pool):
-    bench, most = tiny.Bench(pool, seats=8), np.zeros(2, int)
-    near = bench.cache.near["big"]
+def test_a_request_holds_a_bounded_part_of_the_local_memory(pool):
+    bench, most = tiny.Bench(pool, max_requests=8), np.zeros(2, int)
+    local = bench.cache.local["big"]
     bench.add(
         build_request(
             pool,
@@ -143,9 +143,11 @@ def test_a_request_holds_a_bounded_part_of_the_near_memory(pool):
     )
     while bench.scheduler.queue:
         bench.scheduler.run_round()
-        most = np.maximum(most, [each.size - each.available for each in (near.pages, near.states)])
+        most = np.maximum(
+            most, [each.size - each.available for each in (local.pages, local.states)]
+        )
     assert 0 < most[0] <= 2
-    assert most[1] == (not near.bound.window)
+    assert most[1] == (not local.limits.window)
 
 
 def test_a_pass_that_fails_after_moving_a_state_is_run_again_unspoilt(pool, monkeypatch):
@@ -175,8 +177,8 @@ def test_the_comparison_catches_a_state_that_takes_in_a_draft(tmp_path, monkeypa
     pool, prepare = pool_of(tmp_path, "qwen3_5"), Recurrence.prepare
 
     def too_soon(self, end, final):
-        near = prepare(self, end, final)
-        return near._replace(settle=end) if near.into >= 0 else near
+        local = prepare(self, end, final)
+        return local._replace(until=end) if local.into >= 0 else local
 
     monkeypatch.setattr(Recurrence, "prepare", too_soon)
     tokens, _ = run(tiny.Bench(pool), PROMPT[:30], 60, speculation={"chain": ["far", "big"]})
@@ -186,7 +188,7 @@ def test_the_comparison_catches_a_state_that_takes_in_a_draft(tmp_path, monkeypa
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
 def test_on_torch_a_long_answer_and_its_next_turn_are_those_of_plain_passes(tmp_path, name):
     pool = pool_of(tmp_path, name, backend="torch")
-    bench, chain = tiny.Bench(pool, seats=2), {"chain": ["far", "near", "big"]}
+    bench, chain = tiny.Bench(pool, max_requests=2), {"chain": ["far", "near", "big"]}
     answer, _ = run(bench, PROMPT[:400], 40, speculation=chain)
     assert answer == plainly(pool, PROMPT[:400], 40)
     tokens, rows = run(bench, PROMPT[:400] + answer + [5], 3)

@@ -1,34 +1,32 @@
-"""One request's near pages of one model, and what windows and recurrences have in common."""
+"""One request's local pages of one model, and what windows and recurrences have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 from specrouter.kv.pages import PagePool
-from specrouter.models.bound import Bound
-from specrouter.models.executor import PAGE_SIZE, Near
+from specrouter.kv.text import Text
+from specrouter.models.executor import PAGE_SIZE, Local
+from specrouter.models.local_limits import LocalLimits
 
 NONE = -1
-Digests = Callable[[int], bytes]  # Of the page with this index.
 
 
-class NearPool:
+class LocalPool:
     """Pages come and go as a request advances, so it is promised a number of them, and never holds
     more. Then there is always one to take."""
 
-    def __init__(self, bound: Bound) -> None:
-        self.bound = bound
-        self.pages = PagePool(bound.pages)
-        self.states = PagePool(bound.states)
-        self.unpromised = bound.pages
+    def __init__(self, limits: LocalLimits) -> None:
+        self.limits = limits
+        self.pages = PagePool(limits.pages)
+        self.states = PagePool(limits.states)
+        self.unpromised = limits.pages
 
 
-class NearState(ABC):
+class LocalState(ABC):
     """`final` is always the first position that the model may still have to compute."""
 
-    def __init__(self, pool: NearPool, digest: Digests | None) -> None:
-        """With no digests, nothing is shared."""
+    def __init__(self, pool: LocalPool, text: Text) -> None:
         self._pool = pool
-        self._digest = digest
+        self._text = text
         self._promised = 0
         self._table: list[int] = []
         self._first = 0  # The table has no pages before this index.
@@ -37,6 +35,15 @@ class NearState(ABC):
     @abstractmethod
     def resume_point(self, least: int, most: int) -> int:
         """The most pages, in (least, most], that `resume` could skip, or else `least`."""
+
+    @property
+    @abstractmethod
+    def prefix_cache(self) -> PagePool:
+        """Where it finds what other requests left."""
+
+    @abstractmethod
+    def resumes_from(self, pages: int) -> range:
+        """The indices of the pages under whose digests `resume` looks there."""
 
     @abstractmethod
     def resume(self, pages: int) -> None:
@@ -47,7 +54,7 @@ class NearState(ABC):
         """The end of the longest pass that it should be given."""
 
     @abstractmethod
-    def prepare(self, end: int, final: int | None) -> Near:
+    def prepare(self, end: int, final: int | None) -> Local:
         """For a pass of the model, which will make `final` so, or of a drafter made from it."""
 
     @abstractmethod
@@ -63,12 +70,12 @@ class NearState(ABC):
 
     def room(self, most: int) -> int:
         """The longest sequence, up to `most` pages, that `promise` would accept."""
-        bound, free = self._pool.bound, self._promised + self._pool.unpromised
-        return most if free >= bound.needs(most) else free * bool(bound.window)
+        limits, free = self._pool.limits, self._promised + self._pool.unpromised
+        return most if free >= limits.needs(most) else free * bool(limits.window)
 
     def promise(self, pages: int) -> bool:
         """Sets aside what a sequence of this many pages needs."""
-        return self._raise_to(self._pool.bound.needs(pages))
+        return self._raise_to(self._pool.limits.needs(pages))
 
     def lend(self, branch: object, position: int, end: int) -> bool:
         """A page for a branch of a pass that ends at `end`."""
@@ -79,9 +86,9 @@ class NearState(ABC):
         self._lent[branch] = self._pool.pages.take()
         return True
 
-    def branch(self, branch: object, position: int) -> Near:
+    def branch(self, branch: object, position: int) -> Local:
         index = position // PAGE_SIZE
-        return self._near([*self._table[:index], self._lent[branch]], self._table[index])
+        return self._local([*self._table[:index], self._lent[branch]], self._table[index])
 
     def follow(self, branch: object, position: int) -> None:
         index = position // PAGE_SIZE
@@ -95,12 +102,12 @@ class NearState(ABC):
         self._give_back(self._table[pages:][::-1])
         del self._table[pages:]
         self._first = min(self._first, pages)
-        spare = max(0, self._promised - self._pool.bound.needs(pages))
+        spare = max(0, self._promised - self._pool.limits.needs(pages))
         self._promised -= spare
         self._pool.unpromised += spare
 
-    def _near(self, pages: list[int], fork: int = NONE) -> Near:
-        return Near(pages, fork)
+    def _local(self, pages: list[int], fork: int = NONE) -> Local:
+        return Local(pages, fork)
 
     def _raise_to(self, count: int) -> bool:
         more = max(0, count - self._promised)
@@ -115,7 +122,7 @@ class NearState(ABC):
         while len(self._table) * PAGE_SIZE < end:
             self._table.append(self._pool.pages.take())
         held = sum(page != NONE for page in self._table[self._first :]) + len(self._lent)
-        assert held <= self._promised, "a request holds more near pages than it was promised"
+        assert held <= self._promised, "a request holds more local pages than it was promised"
 
     def _drop_before(self, index: int) -> None:
         if index > self._first:
