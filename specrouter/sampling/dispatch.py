@@ -21,13 +21,6 @@ def suits_kernels(wish: Draw | Scoring) -> bool:
     return isinstance(wish, Scoring) or type(wish.chooser.rule) is SharedNoise
 
 
-def needs_no_host(wish: Draw | Scoring) -> bool:
-    """Whether the kernels can draw it without the host knowing the latest tokens."""
-    if isinstance(wish, Scoring) or not suits_kernels(wish):
-        return False
-    return not (wish.chooser.sampler.penalised or wish.chooser.sampler.constraint)
-
-
 def check_sampling(pool: Pool) -> None:
     """Before the first request. On a GPU, torch's own sums depend on the number of rows."""
     for model in pool.models.values():
@@ -42,11 +35,13 @@ def draw_pass(
     kernels = has_kernels(model)
     suited = [kernels and suits_kernels(wish) for wish, _ in wishes]
     pairs = list(zip(wishes, suited, strict=True))
-    others = [(wish, logits[rows.start : rows.stop]) for (wish, rows), own in pairs if not own]
+    others = [
+        (wish, logits[rows.start : rows.stop]) for (wish, rows), is_suited in pairs if not is_suited
+    ]
     if not any(suited):
         return draw_all(others, logits)
-    from specrouter.sampling.fused.drawing import Drawing, fetch
+    from specrouter.sampling.fused.drawing import Drawing
 
-    drawing = Drawing([wish for wish, own in pairs if own], logits)
-    rest, fused = iter(draw_all(others, logits) if others else ()), iter(fetch([drawing])[0])
+    drawing = Drawing([wish for wish, is_suited in pairs if is_suited], logits)
+    rest, fused = iter(draw_all(others, logits) if others else ()), iter(drawing.fetch())
     return [next(fused if each else rest) for each in suited]

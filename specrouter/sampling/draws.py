@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specrouter.kv.transcript import Branch
 from specrouter.models.arrays import beside, namespace, to_host, top_of_softmax
 from specrouter.models.executor import Array
+from specrouter.node import Node
 from specrouter.sampling.divergence import Divergence, divergences
 from specrouter.sampling.logprobs import Logprob, measure_logprobs, read_logprobs
 from specrouter.sampling.proposal import Proposal
-from specrouter.sampling.rules import Rule
+from specrouter.sampling.rules import Rule, SharedNoise
 from specrouter.sampling.sampler import Sampler
+from specrouter.sampling.shortlist import noisy_shortlist
 
 LIKELIEST = 5  # A token and its runners-up. A sixth is hardly ever likelier than the floor below.
 _RUNNER_UP = 0.04  # The least confidence that is worth a row of the target.
@@ -25,9 +26,9 @@ NOT_FINITE = "its logits are not finite; its weights may hold NaN"
 _Groups = list[list[Array]]  # Small arrays, first on the device and then on the host.
 
 
-def rows_of(tokens: list[int], count: int) -> list[Branch]:
+def rows_of(tokens: list[int], count: int) -> list[Node]:
     """The rows of the last `count` tokens."""
-    return [Branch(at, tokens[at]) for at in range(len(tokens) - count, len(tokens))]
+    return [Node(at, tokens[at]) for at in range(len(tokens) - count, len(tokens))]
 
 
 @dataclass
@@ -38,11 +39,10 @@ class Chooser:
     rule: Rule
     logprobs: int | None = None  # How many alternatives the target reports for each token.
 
-    def settle(self, tokens: list[int]) -> None:
+    def commit(self, tokens: list[int]) -> None:
         """These tokens are final."""
         self.rule.forget(len(tokens))
-        if self.sampler.constraint:
-            self.sampler.constraint.settle(tokens)
+        self.sampler.commit(tokens)
 
 
 class Draw(NamedTuple):
@@ -50,7 +50,7 @@ class Draw(NamedTuple):
 
     chooser: Chooser
     tokens: list[int]
-    rows: Sequence[Branch]
+    rows: Sequence[Node]
     below: Sequence[Proposal] = ()  # The level below's, for the first rows.
     drafting: bool = False  # Whether to give confidences and runners-up, or else any logprobs.
     measure: bool = False  # Whether to give divergences from `below`.
@@ -93,13 +93,9 @@ def _begin(wish: Draw | Scoring, logits: Array) -> tuple[_Groups, Array]:
     if isinstance(wish, Scoring):
         numbers = measure_logprobs(logits, beside(wish.tokens, logits), wish.alternatives)
         return [[logits.max()], numbers], None
-    chooser, positions = wish.chooser, [row.position + 1 for row in wish.rows]
-    scores = chooser.sampler.scores(logits, wish.tokens, wish.rows)
-    chosen = chooser.rule.choose(scores, positions, wish.below)
-    beliefs, logprobs, distances = list[Array](), list[Array](), list[Array]()
-    if wish.drafting:
-        beliefs += top_of_softmax(chooser.rule.leads(scores, positions), LIKELIEST)
-    elif chooser.logprobs is not None:
+    chooser, logprobs, distances = wish.chooser, list[Array](), list[Array]()
+    chosen, beliefs, scores = _choose(wish, logits)
+    if not wish.drafting and chooser.logprobs is not None:
         logprobs += measure_logprobs(logits, chosen, chooser.logprobs)
     if places := measured(wish):
         xp, sampling = namespace(logits), chooser.sampler.sampling
@@ -107,6 +103,26 @@ def _begin(wish: Draw | Scoring, logits: Array) -> tuple[_Groups, Array]:
         ours = xp.stack([logits[i] for i in places])
         distances += divergences(theirs, ours, 0 if sampling.greedy else sampling.temperature)
     return [[logits.max()], logprobs, [chosen], beliefs, distances], scores
+
+
+def _choose(draw: Draw, logits: Array) -> tuple[Array, list[Array], Array]:
+    """Each row's token; a drafter's likeliest tokens and its confidence in them; the scores."""
+    sampler, rule = draw.chooser.sampler, draw.chooser.rule
+    sampling, positions = sampler.sampling, [row.position + 1 for row in draw.rows]
+    if not (isinstance(logits, np.ndarray) and type(rule) is SharedNoise and sampling.has_filters):
+        scores = sampler.scores(logits, draw.tokens, draw.rows)
+        chosen = rule.choose(scores, positions, draw.below)
+        beliefs = top_of_softmax(rule.leads(scores, positions), LIKELIEST) if draw.drafting else ()
+        return chosen, list(beliefs), scores
+    rows = zip(sampler.adjusted(logits, draw.tokens, draw.rows), positions, strict=True)
+    shortlists = [noisy_shortlist(row, sampling, rule.key(position)) for row, position in rows]
+    confidences, likely = [], []
+    for tokens, noisy in shortlists if draw.drafting else ():
+        [chances], [places] = top_of_softmax(noisy[None] * sampling.temperature, LIKELIEST)
+        confidences.append(chances)
+        likely.append(tokens[places])
+    chosen = np.array([tokens[noisy.argmax()] for tokens, noisy in shortlists])
+    return chosen, [confidences, likely] if draw.drafting else [], [None] * len(chosen)
 
 
 def _finish(
@@ -118,13 +134,13 @@ def _finish(
     if isinstance(wish, Scoring):
         return read_logprobs(*logprobs)
     [chosen], beliefs, distances = rest
-    own = [Proposal(int(token), 1.0, logits[i], scores[i]) for i, token in enumerate(chosen)]
-    own = list(map(believed, own, *beliefs)) if beliefs else own
+    proposals = [Proposal(int(token), 1.0, logits[i], scores[i]) for i, token in enumerate(chosen)]
+    proposals = list(map(believed, proposals, *beliefs)) if beliefs else proposals
     for i, logprob in enumerate(read_logprobs(*logprobs) if logprobs else ()):
-        own[i] = own[i]._replace(logprob=logprob)
+        proposals[i] = proposals[i]._replace(logprob=logprob)
     for i, *numbers in zip(measured(wish), *distances, strict=True):
-        own[i] = own[i]._replace(divergence=Divergence(*map(float, numbers)))
-    return own
+        proposals[i] = proposals[i]._replace(divergence=Divergence(*map(float, numbers)))
+    return proposals
 
 
 def believed(proposal: Proposal, confidences: Array, likely: Array) -> Proposal:

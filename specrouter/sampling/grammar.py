@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrouter.errors import RequestError
-from specrouter.kv.transcript import Branch
+from specrouter.node import Node
 from specrouter.sampling.proposal import Proposal
 
 # llguidance goes over all the text that a grammar forces for every mask, on the engine's thread.
@@ -39,17 +39,17 @@ class Constraint:
         self._grammar = grammar
         self._matcher, self._spare = (matcher.deep_copy() for matcher in grammar.matchers)
         self._prompt_length = prompt_length
-        self._settled = prompt_length  # The matcher has consumed the answer up to here,
+        self._committed = prompt_length  # The matcher has consumed the answer up to here,
         self._tentative: list[int] = []  # and then these.
 
     @property
     def takes_drafts(self) -> bool:
         return self._spare is not None
 
-    def allowed(self, tokens: list[int], row: Branch) -> NDArray[np.bool_] | None:
+    def allowed(self, tokens: list[int], row: Node) -> NDArray[np.bool_] | None:
         """What may follow the row. None if no answer can reach it, so that it will be unused."""
-        path = row.text(tokens, self._settled)
-        reached = self._move(path if row.position >= self._settled else [])
+        path = row.text(tokens, self._committed)
+        reached = self._move(path if row.position >= self._committed else [])
         mask = self._matcher.compute_bitmask() if reached else None
         if self._matcher.is_error() or forces_too_much(self._matcher):
             self._give_up()
@@ -60,19 +60,19 @@ class Constraint:
 
     def forced(self, tokens: list[int], most: int) -> list[Proposal]:
         """The tokens that must follow these."""
-        forced = self._matcher.compute_ff_tokens() if self._move(tokens[self._settled :]) else []
+        forced = self._matcher.compute_ff_tokens() if self._move(tokens[self._committed :]) else []
         return [Proposal(token, 1.0) for token in forced[:most]]
 
     def trim(self, tokens: list[int], draft: list[Proposal]) -> list[Proposal]:
         """The start of the draft that may follow these tokens."""
-        if not self._move(tokens[self._settled :]):
+        if not self._move(tokens[self._committed :]):
             return []
         return draft[: self._matcher.validate_tokens([proposal.token for proposal in draft])]
 
-    def settle(self, tokens: list[int]) -> None:
+    def commit(self, tokens: list[int]) -> None:
         """These are final, and no earlier position will be asked about."""
-        if self._move(tokens[self._settled :]):
-            self._settled, self._tentative = len(tokens), []
+        if self._move(tokens[self._committed :]):
+            self._committed, self._tentative = len(tokens), []
 
     def _give_up(self) -> NoReturn:
         """A matcher never recovers from an error, so the spare takes up the final tokens."""
@@ -80,7 +80,7 @@ class Constraint:
             param = self._grammar.param
             raise RequestError(f"{param} is too complex to follow; simplify it", param)
         self._matcher, self._spare = self._spare, None
-        self._settled, self._tentative = self._prompt_length, []
+        self._committed, self._tentative = self._prompt_length, []
         raise Strained
 
     def _move(self, path: list[int]) -> bool:

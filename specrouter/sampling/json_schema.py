@@ -106,10 +106,10 @@ class Schema:
 
     def standalone(self) -> Any:
         """The part as a whole schema, with all that it refers to."""
-        own = _moved(self.node)
-        if self.node is self.root or own == self.node:
+        moved = _moved(self.node)
+        if self.node is self.root or moved == self.node:
             return self.node
-        return {**own, "$defs": {"whole": _moved(self.root)}}
+        return {**moved, "$defs": {"whole": _moved(self.root)}}
 
 
 def type_of(value: Any) -> str:

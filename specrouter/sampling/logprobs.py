@@ -20,9 +20,9 @@ def measure_logprobs(logits: Array, tokens: Array, count: int) -> list[Array]:
     return [tokens, pick(values, tokens), *top(values, count)]
 
 
-def read_logprobs(tokens: Array, own: Array, values: Array, others: Array) -> list[Logprob]:
+def read_logprobs(tokens: Array, chosen: Array, values: Array, others: Array) -> list[Logprob]:
     tops = zip(others.astype(int).tolist(), values.tolist(), strict=True)
     return [
         Logprob(int(token), float(value), tuple(zip(*best, strict=True)))
-        for token, value, best in zip(tokens, own, tops, strict=True)
+        for token, value, best in zip(tokens, chosen, tops, strict=True)
     ]

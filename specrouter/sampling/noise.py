@@ -23,8 +23,12 @@ def uniform(key: int) -> float:
 def gumbel(key: int, like: Array) -> Array:
     """One finite draw for each entry of the row `like`, on its device."""
     xp = namespace(like)
-    bits = xp.arange(len(like), dtype=xp.int64, device=like.device)
-    bits *= STRIDE
+    return gumbel_of(key, xp.arange(len(like), dtype=xp.int64, device=like.device))
+
+
+def gumbel_of(key: int, tokens: Array) -> Array:
+    """Those of `gumbel`'s draws that belong to these tokens."""
+    xp, bits = namespace(tokens), tokens * STRIDE
     bits += key
     for shift, multiplier in ROUNDS:
         bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)

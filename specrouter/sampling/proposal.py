@@ -13,7 +13,7 @@ class Proposal(NamedTuple):
     token: int
     confidence: float  # In [0, 1]. The planner learns what acceptance each value stands for.
     logits: Array | None = None  # None if no model made it: its drafter was certain of it.
-    scores: Array | None = None
+    scores: Array | None = None  # The classical rule needs them.
     runners_up: tuple[tuple[int, float], ...] = ()  # Other likely tokens, with their confidences.
     divergence: Divergence | None = None  # From the level below, where that was measured.
     logprob: Logprob | None = None  # From the target, where the request asks for it.

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specrouter.kv.transcript import Branch
-from specrouter.models.arrays import beside, descending, namespace, peak, pick, softmax
+from specrouter.models.arrays import beside, namespace
 from specrouter.models.executor import Array
+from specrouter.node import Node
+from specrouter.sampling.filters import filtered
 from specrouter.sampling.grammar import Constraint, Grammar
 from specrouter.sampling.settings import Sampling
+from specrouter.sampling.token_counts import TokenCounts
+
+_NO_TOKENS = np.empty(0, np.int64)
 
 
 class Sampler:
@@ -29,37 +33,48 @@ class Sampler:
         self._ends = np.array(list(end_tokens), dtype=np.int64)
         self.biased = np.array(list(sampling.logit_bias), dtype=np.int64)
         self.biases = np.array(list(sampling.logit_bias.values()), dtype=np.float32)
-        self._counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
-        self.penalised = self._counts or sampling.repetition_penalty != 1
+        scales, latest = sampling.repetition_penalty != 1, sampling.repeat_last_n
+        counts = sampling.presence_penalty or sampling.frequency_penalty
+        self._in_text = TokenCounts(0, prompt_length, latest) if scales else None
+        self._in_answer = TokenCounts(prompt_length, prompt_length, latest) if counts else None
+        self.penalised = bool(self._in_text or self._in_answer)
 
-    def scores(self, logits: Array, tokens: list[int], rows: Sequence[Branch]) -> Array:
+    def commit(self, tokens: list[int]) -> None:
+        """These are final, and no earlier position will be asked about."""
+        for counts in filter(None, (self._in_text, self._in_answer)):
+            counts.commit(len(tokens))
+        if self.constraint:
+            self.constraint.commit(tokens)
+
+    def scores(self, logits: Array, tokens: list[int], rows: Sequence[Node]) -> Array:
         """Log-weights for what follows each row: `tokens` up to its position, then its token."""
+        logits = self.adjusted(logits, tokens, rows)
+        return logits if self.sampling.greedy else filtered(logits, self.sampling)
+
+    def adjusted(self, logits: Array, tokens: list[int], rows: Sequence[Node]) -> Array:
+        """The logits with biases, penalties and masks, but no temperature or filter yet."""
         s = self.sampling
         too_soon = rows[0].position + 1 - self._prompt_length < s.min_tokens
         if self.penalised or too_soon or s.logit_bias or self.constraint:
             logits = logits + 0  # A copy.
-            for own, row in zip(logits, rows, strict=True):
+            for row_logits, row in zip(logits, rows, strict=True):
                 if s.logit_bias:
-                    own[beside(self.biased, own)] += beside(self.biases, own)
+                    row_logits[beside(self.biased, row_logits)] += beside(self.biases, row_logits)
                 if self.penalised:
-                    self._penalise(own, row.text(tokens))
-                if (allowed := self.allowed(tokens, row, len(own))) is not None:
-                    own[:] = namespace(own).where(beside(allowed, own), own, -math.inf)
-        if s.greedy:
-            return logits
-        scores = logits - peak(logits)
-        scores /= s.temperature
-        return self._filtered(scores)
+                    self._penalise(row_logits, tokens, row)
+                if (allowed := self.allowed(tokens, row, len(row_logits))) is not None:
+                    allowed = beside(allowed, logits)
+                    row_logits[:] = namespace(logits).where(allowed, row_logits, -math.inf)
+        return logits
 
-    def penalties(self, before: list[int]) -> tuple[Array, Array, Array]:
+    def penalties(self, tokens: list[int], row: Node) -> tuple[Array, Array, Array]:
         """The tokens that the repetition penalty scales, those that lose an amount, and each's."""
-        s, answer = self.sampling, before[self._prompt_length :] if self._counts else []
-        repeated = np.unique(np.array(before if s.repetition_penalty != 1 else [], np.int64))
-        counted, counts = np.unique(np.array(answer, np.int64), return_counts=True)
-        amounts = s.presence_penalty + s.frequency_penalty * counts
+        repeated = self._in_text.at(tokens, row)[0] if self._in_text else _NO_TOKENS
+        counted, counts = self._in_answer.at(tokens, row) if self._in_answer else [_NO_TOKENS] * 2
+        amounts = self.sampling.presence_penalty + self.sampling.frequency_penalty * counts
         return repeated, counted, amounts.astype(np.float32)
 
-    def allowed(self, tokens: list[int], row: Branch, vocabulary: int) -> Array | None:
+    def allowed(self, tokens: list[int], row: Node, vocabulary: int) -> Array | None:
         """Ends are forbidden before `min_tokens`, unless the grammar allows nothing else."""
         allowed = self.constraint.allowed(tokens, row) if self.constraint else None
         if row.position + 1 - self._prompt_length < self.sampling.min_tokens:
@@ -68,22 +83,14 @@ class Sampler:
             allowed = going_on if going_on.any() else allowed
         return allowed
 
-    def _penalise(self, logits: Array, before: list[int]) -> None:
-        repeated, counted, amounts = self.penalties(before)
+    def _penalise(self, logits: Array, tokens: list[int], row: Node) -> None:
+        repeated, counted, amounts = self.penalties(tokens, row)
         if len(repeated):
             ids = beside(repeated, logits)
             seen, penalty = logits[ids], self.sampling.repetition_penalty
-            logits[ids] = namespace(logits).where(seen > 0, seen / penalty, seen * penalty)
+            # It divides a positive logit and multiplies any other, with no branch for each token.
+            xp = namespace(logits)
+            either = xp.minimum if penalty > 1 else xp.maximum
+            logits[ids] = either(seen / penalty, seen * penalty)
         if len(counted):
             logits[beside(counted, logits)] -= beside(amounts, logits)
-
-    def _filtered(self, scores: Array) -> Array:
-        """Top-k, then top-p, then min-p, on scores whose greatest is 0. Ties are all kept."""
-        s, xp = self.sampling, namespace(scores)
-        if s.top_k > 0 or s.top_p < 1:
-            ranked = descending(scores)[:, : min(s.top_k, 2**31) if s.top_k > 0 else None]
-            floor = ranked[:, -1]
-            if s.top_p < 1:
-                floor = pick(ranked, (softmax(ranked).cumsum(-1)[:, :-1] < s.top_p).sum(-1))
-            scores = xp.where(scores >= floor[:, None], scores, -math.inf)
-        return xp.where(scores >= math.log(s.min_p), scores, -math.inf) if s.min_p else scores

@@ -18,7 +18,12 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: int = 0
     seed: int | None = None
+    repeat_last_n: int = -1  # Penalties see only this many of the latest tokens, or with −1 all.
 
     @property
     def greedy(self) -> bool:
         return self.temperature < _COLDEST
+
+    @property
+    def has_filters(self) -> bool:
+        return not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)

@@ -9,7 +9,7 @@ import transformers
 from scipy import stats
 
 from specrouter.intake.checks import build_request
-from specrouter.kv.transcript import Branch
+from specrouter.node import Node
 from specrouter.sampling import rules
 from specrouter.sampling.divergence import divergences
 from specrouter.sampling.noise import gumbel, key_of
@@ -96,9 +96,7 @@ def test_filters_and_the_repetition_penalty_match_transformers(kind, top_k, top_
         ]
     )(torch.tensor([history]), torch.tensor(LOGITS[None]))[0]
     sampler = Sampler(Sampling(0.7, top_k, top_p, min_p, repetition_penalty=1.3), 2, frozenset())
-    scores = torch.as_tensor(sampler.scores(kind(LOGITS[None]), history, [Branch(2, history[2])]))[
-        0
-    ]
+    scores = torch.as_tensor(sampler.scores(kind(LOGITS[None]), history, [Node(2, history[2])]))[0]
     assert torch.equal(scores.isfinite(), expected.isfinite())
     np.testing.assert_allclose(scores.softmax(0), expected.softmax(0), atol=1e-6)
 
@@ -108,7 +106,7 @@ def test_penalties_count_the_answer_before_the_position_and_nothing_else(kind):
     sampling = Sampling(
         0, presence_penalty=1, frequency_penalty=0.25, logit_bias={4: 3}, min_tokens=4
     )
-    logits, rows = kind(np.zeros((3, 6), np.float32)), [Branch(3, 2), Branch(4, 3), Branch(3, 1)]
+    logits, rows = kind(np.zeros((3, 6), np.float32)), [Node(3, 2), Node(4, 3), Node(3, 1)]
     scores = Sampler(sampling, 1, frozenset([5])).scores(logits, [0, 1, 1, 2, 3], rows)
     assert scores.tolist() == [
         [0, -1.5, -1.25, 0, 3, -np.inf],

@@ -59,7 +59,7 @@ def nominate(
     """`nominees` is [line][block][the block's weight beside its greatest; `most` × (value, token)].
     float32 holds any token."""
     line = table + tl.program_id(0) * WORDS
-    own = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    program = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     token, temperature = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), real(line + TEMPERATURE)
     if temperature > 0:
         depths = depths_of(scores, peaks, BLOCKS, BLOCK)
@@ -68,9 +68,9 @@ def nominate(
         kept &= values >= real(line + FLOOR)
         values = tl.where(kept, values + _gumbel(line, token), float("-inf"))
     else:
-        values = tl.load(scores + own * BLOCK + tl.arange(0, BLOCK))
+        values = tl.load(scores + program * BLOCK + tl.arange(0, BLOCK))
 
-    into = nominees + own * (1 + 2 * most)
+    into = nominees + program * (1 + 2 * most)
     weights = tl.where(values > float("-inf"), _leads(values - tl.max(values, 0), line), 0.0)
     tl.store(into, tl.sum(weights, 0))
     for rank in range(tl.load(line + RANKS)):
@@ -89,7 +89,6 @@ def elect(
     peaks: tl.tensor,
     nominees: tl.tensor,
     results: tl.tensor,
-    chosen: tl.tensor,
     most: tl.tensor,
     blocks: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -99,16 +98,16 @@ def elect(
     token's logit; `most` × (value, token)]. Ties go to the lower token, and even NaN gives one."""
     index, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)
     line, into, live = table + index * WORDS, results + index * (3 + 2 * most), block < blocks
-    own = nominees + (index * blocks + block) * (1 + 2 * most)
+    nominated = nominees + (index * blocks + block) * (1 + 2 * most)
     tl.store(into, tl.max(tl.load(peaks + 2 * (index * blocks + block), live, float("-inf")), 0))
-    firsts = tl.load(own + 1, live, float("-inf"))
-    weights = tl.load(own, live, 0.0) * _leads(firsts - tl.max(firsts, 0), line)
+    firsts = tl.load(nominated + 1, live, float("-inf"))
+    weights = tl.load(nominated, live, 0.0) * _leads(firsts - tl.max(firsts, 0), line)
     tl.store(into + 1, tl.sum(weights, 0))
 
     taken = tl.zeros([BLOCKS], tl.int32)
     for rank in range(tl.load(line + RANKS)):
-        values = tl.load(own + 1 + 2 * taken, live, float("-inf"))
-        tokens, value = tl.load(own + 2 + 2 * taken, live, VOCABULARY), tl.max(values, 0)
+        values = tl.load(nominated + 1 + 2 * taken, live, float("-inf"))
+        tokens, value = tl.load(nominated + 2 + 2 * taken, live, VOCABULARY), tl.max(values, 0)
         token = tl.min(tl.where(values == value, tokens, VOCABULARY), 0)
         taken += (tokens == token).to(tl.int32)
         token = tl.minimum(token, VOCABULARY - 1)
@@ -116,7 +115,6 @@ def elect(
         tl.store(into + 4 + 2 * rank, token)
         if rank == 0:
             given, row = tl.load(line + GIVEN), tl.load(line + SOURCE).to(tl.int64) * stride
-            tl.store(chosen + index, token.to(tl.int64))
             tl.store(
                 into + 2, tl.load(logits + row + tl.where(given < 0, token.to(tl.int32), given))
             )

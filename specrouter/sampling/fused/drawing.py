@@ -39,14 +39,15 @@ class Drawing:
                 self._begun.append(self._begin(wish, rows))
             except Exception as error:
                 self._begun.append(error)
-        self.pending: list[Array] = []  # What the host needs.
-        self.tokens: Array = None  # Each line's, on the device.
+        self._pending: list[Array] = []  # What the host needs.
         if self._table.lines:
-            results, self.tokens = launches.choose(self._table, logits)
-            self.pending = [results, *([launches.measure(self._pairs)] if self._pairs else ())]
+            results = launches.choose(self._table, logits)
+            self._pending = [results, *([launches.measure(self._pairs)] if self._pairs else ())]
 
-    def answers(self, results: Array = None, distances: Array = None) -> list[Any]:
-        """From `pending`, once it is on the host."""
+    def fetch(self) -> list[Any]:
+        """Each wish's answer or error, after one wait for the device."""
+        fetched: list[Array] = to_host(self._pending) if self._pending else []
+        results, distances, *_ = [*fetched, None, None]
         with np.errstate(invalid="ignore"):
             return [
                 each if isinstance(each, Exception) else self._finish(each, results, distances)
@@ -82,26 +83,21 @@ class Drawing:
             return _logprobs(wish.tokens, lines[:, _GIVEN], lines, wish.alternatives)
         drawn, plain = lines[: len(rows)], lines[len(rows) :]
         tokens = drawn[:, _TOKENS][:, 0].astype(int).tolist()
-        own = [
+        proposals = [
             Proposal(token, 1.0, self._rows[row]) for token, row in zip(tokens, rows, strict=True)
         ]
         if wish.drafting:
             values, likely = drawn[:, _VALUES][:, :LIKELIEST], drawn[:, _TOKENS][:, :LIKELIEST]
             leads = np.exp((values - values[:, :1]) * (_temperature(wish) or 1))
-            own = list(map(believed, own, leads / drawn[:, _WEIGHT, None], likely))
+            proposals = list(map(believed, proposals, leads / drawn[:, _WEIGHT, None], likely))
         elif wish.chooser.logprobs is not None:
             logprobs = _logprobs(tokens, drawn[:, _GIVEN], plain, wish.chooser.logprobs)
-            own = [p._replace(logprob=logprob) for p, logprob in zip(own, logprobs, strict=True)]
+            proposals = [
+                p._replace(logprob=logprob) for p, logprob in zip(proposals, logprobs, strict=True)
+            ]
         for place, i in enumerate(measured(wish), begun.pairs.start):
-            own[i] = own[i]._replace(divergence=Divergence(*distances[place].tolist()))
-        return own
-
-
-def fetch(drawings: Sequence[Drawing]) -> list[list[Any]]:
-    """The answers of each, after one wait for all."""
-    pending = [array for drawing in drawings for array in drawing.pending]
-    arrays = iter(to_host(pending) if pending else ())
-    return [drawing.answers(*(next(arrays) for _ in drawing.pending)) for drawing in drawings]
+            proposals[i] = proposals[i]._replace(divergence=Divergence(*distances[place].tolist()))
+        return proposals
 
 
 def _temperature(draw: Draw) -> float:
@@ -120,8 +116,8 @@ def _logprobs(tokens: list[int], logits: Array, plain: Array, count: int) -> lis
     values = values - plain[:, _VALUES][:, :1] - np.log(plain[:, _WEIGHT, None])
     others = plain[:, _TOKENS][:, :count].astype(int).tolist()
     return [
-        Logprob(token, own, tuple(zip(likely, top, strict=True)))
-        for token, likely, (own, *top) in zip(
+        Logprob(token, chosen, tuple(zip(likely, top, strict=True)))
+        for token, likely, (chosen, *top) in zip(
             tokens, others, values.clip(FLOOR, 0).tolist(), strict=True
         )
     ]

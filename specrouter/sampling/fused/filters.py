@@ -25,8 +25,8 @@ def depths_of(
     """Of this program's block."""
     first, blocks = tl.program_id(0).to(tl.int64) * tl.num_programs(1), tl.arange(0, BLOCKS)
     greatest = tl.load(peaks + 2 * (first + blocks) + 1, blocks < tl.num_programs(1), float("-inf"))
-    own = tl.load(scores + (first + tl.program_id(1)) * BLOCK + tl.arange(0, BLOCK))
-    return tl.abs(tl.max(greatest, 0) - own)  # Never −0.
+    values = tl.load(scores + (first + tl.program_id(1)) * BLOCK + tl.arange(0, BLOCK))
+    return tl.abs(tl.max(greatest, 0) - values)  # Never −0.
 
 
 @inlined
@@ -40,8 +40,8 @@ def _added(tallies: tl.tensor, stage: tl.tensor, BLOCKS: tl.constexpr) -> tl.ten
     """`tallies` is [line][stage][block][limit]."""
     blocks, count = tl.arange(0, BLOCKS)[:, None], tl.num_programs(1)
     first = (tl.program_id(0).to(tl.int64) * 2 * _STAGES + stage) * count
-    own = tallies + (first + blocks) * _LIMITS + tl.arange(0, _LIMITS)[None, :]
-    return tl.sum(tl.load(own, blocks < count, 0.0), 0)
+    cells = tallies + (first + blocks) * _LIMITS + tl.arange(0, _LIMITS)[None, :]
+    return tl.sum(tl.load(cells, blocks < count, 0.0), 0)
 
 
 @inlined
@@ -89,8 +89,8 @@ def tally(
     known = stage * 0
     if stage % _STAGES > 0:
         known = _narrowed(line, tallies, found, stage - 1, BLOCKS)
-    own = tl.program_id(0).to(tl.int64) * 2 * _STAGES + stage
-    tl.store(found + own, known, tl.program_id(1) == 0)
+    step = tl.program_id(0).to(tl.int64) * 2 * _STAGES + stage
+    tl.store(found + step, known, tl.program_id(1) == 0)
 
     depths = depths_of(scores, peaks, BLOCKS, BLOCK)
     bits, weights = depths.to(tl.int32, bitcast=True), tl.full([BLOCK], 1.0, tl.float32)
@@ -99,5 +99,5 @@ def tally(
         weights = tl.where(kept, tl.exp(-depths / real(line + TEMPERATURE)), 0.0)
     limits = tl.arange(0, _LIMITS)
     within = ((bits - known) >> _shift(stage))[None, :] <= limits[:, None]
-    into = tallies + (own * tl.num_programs(1) + tl.program_id(1)) * _LIMITS + limits
+    into = tallies + (step * tl.num_programs(1) + tl.program_id(1)) * _LIMITS + limits
     tl.store(into, tl.sum(tl.where(within, weights[None, :], 0.0), 1))

@@ -15,8 +15,8 @@ _BLOCK = 2048
 _WARPS = 8
 
 
-def choose(table: Table, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`choice.elect`'s results, and each line's first token."""
+def choose(table: Table, logits: torch.Tensor) -> torch.Tensor:
+    """`choice.elect`'s results."""
     lines, vocabulary = table.lines, logits.shape[1]
     size = min(_BLOCK, block(vocabulary))
     grid = count, blocks = len(lines), programs(vocabulary, size)
@@ -27,30 +27,31 @@ def choose(table: Table, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
         stages += range(filters.STAGES, 2 * filters.STAGES)
 
     words = upload(torch.from_numpy(table.words()), logits.device)
-    own, peaks = logits.new_empty((count, blocks * size)), logits.new_empty((*grid, 2))
+    row_scores, peaks = logits.new_empty((count, blocks * size)), logits.new_empty((*grid, 2))
     tallies = logits.new_empty((count, 2 * filters.STAGES, blocks, filters.LIMITS))
     found = logits.new_empty((count, 2 * filters.STAGES), dtype=torch.int32)
     nominees = logits.new_empty((*grid, 1 + 2 * most))
     results = logits.new_empty((count, 3 + 2 * most))
-    chosen = logits.new_empty(count, dtype=torch.long)
     each, rows = {"BLOCK": size, "num_warps": _WARPS}, (logits, logits.stride(0))
-    filtered = (words, own, peaks, tallies, found)
+    filtered = (words, row_scores, peaks, tallies, found)
     with on(logits.device):
-        scores.mask(grid, words, *rows, own, peaks, VOCABULARY=vocabulary, **each)
+        scores.mask(grid, words, *rows, row_scores, peaks, VOCABULARY=vocabulary, **each)
         if edited := max(line.edited for line in lines):
-            scores.edit((count, programs(edited, size)), words, own, SIZE=blocks * size, **each)
+            scores.edit(
+                (count, programs(edited, size)), words, row_scores, SIZE=blocks * size, **each
+            )
         if any(line.temperature for line in lines):
-            scores.find_peaks(grid, own, peaks, **each)
+            scores.find_peaks(grid, row_scores, peaks, **each)
         for stage in stages:
             filters.tally(grid, *filtered, stage, BLOCKS=block(blocks), **each)
         choice.nominate(grid, *filtered, nominees, most, BLOCKS=block(blocks), **each)
         choice.elect(
             (count,),
-            *(words, *rows, peaks, nominees, results, chosen, most, blocks),
+            *(words, *rows, peaks, nominees, results, most, blocks),
             VOCABULARY=vocabulary,
             BLOCKS=block(blocks),
         )
-    return results, chosen
+    return results
 
 
 def measure(pairs: Sequence[tuple[torch.Tensor, torch.Tensor, float]]) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specrouter.kv.transcript import Branch
+from specrouter.node import Node
 from specrouter.sampling.sampler import Sampler
 
 _Words = NDArray[np.int32]
@@ -55,7 +55,7 @@ class Table:
         self._size = 0
 
     def describe(
-        self, source: int, ranks: int, sampler: Sampler, tokens: list[int], row: Branch, key: int
+        self, source: int, ranks: int, sampler: Sampler, tokens: list[int], row: Node, key: int
     ) -> Line:
         """What `Sampler.scores` would do to this row."""
         s, allowed = sampler.sampling, sampler.allowed(tokens, row, self._vocabulary)
@@ -64,7 +64,7 @@ class Table:
             bits = np.packbits(allowed, bitorder="little")
             line = line._replace(mask=self._extra(np.pad(bits, (0, -len(bits) % 4))))
         if s.logit_bias or sampler.penalised:
-            edits = _edits(sampler, row.text(tokens))
+            edits = _edits(sampler, tokens, row)
             line = line._replace(edits=self._extra(edits), edited=len(edits))
         if s.greedy:
             return line
@@ -87,12 +87,17 @@ class Table:
         return self._size - len(self._extras[-1])
 
 
-def _edits(sampler: Sampler, before: list[int]) -> np.ndarray:
-    repeated, counted, penalties = sampler.penalties(before)
-    tokens = np.unique(np.concatenate([sampler.biased, repeated, counted]))
+def _edits(sampler: Sampler, text: list[int], row: Node) -> np.ndarray:
+    repeated, counted, penalties = sampler.penalties(text, row)
+    tokens = np.concatenate([sampler.biased, repeated, counted])
+    # A table by token gives each one edit, with no sort. Only the entries written are read.
+    places = np.empty(tokens.max(initial=0) + 1, np.int64)
+    places[tokens] = order = np.arange(len(tokens))
+    tokens = tokens[places[tokens] == order]
+    places[tokens] = order[: len(tokens)]
     edits = np.zeros(len(tokens), _EDIT)
     edits["token"] = tokens
-    edits["bias"][tokens.searchsorted(sampler.biased)] = sampler.biases
-    edits["repeated"][tokens.searchsorted(repeated)] = 1
-    edits["penalty"][tokens.searchsorted(counted)] = penalties
+    edits["bias"][places[sampler.biased]] = sampler.biases
+    edits["repeated"][places[repeated]] = 1
+    edits["penalty"][places[counted]] = penalties
     return edits

@@ -36,14 +36,14 @@ def kernels_work(device: str, vocabulary: int) -> bool:
 def _compare(device: str, vocabulary: int) -> None:
     import torch
 
-    from specrouter.sampling.fused.drawing import Drawing, fetch
+    from specrouter.sampling.fused.drawing import Drawing
 
     host = np.random.default_rng(0).normal(0, _SPREAD, (4, vocabulary)).astype(np.float32)
     logits = torch.from_numpy(host).to(device)
     likely = np.argsort(-host[0])[:4].tolist()
     expected = draw_all([(wish, host[rows]) for wish, rows in _wishes(host, likely)], host)
     wishes = _wishes(logits, likely)
-    together, alone = fetch([Drawing(wishes, logits), Drawing(wishes[1:2], logits)])
+    together, alone = Drawing(wishes, logits).fetch(), Drawing(wishes[1:2], logits).fetch()
     ours, theirs = _numbers(together), _numbers(expected)
     if len(ours) != len(theirs) or not np.allclose(ours, theirs, rtol=0, atol=_TOLERANCE):
         raise ValueError("their draws differ from numpy's")
