@@ -6,12 +6,13 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from specrouter.kv.transcript import Branch, Transcript
+from specrouter.kv.transcript import Transcript
 from specrouter.models.executor import Span
 from specrouter.models.pool import Model
+from specrouter.node import Node
 from specrouter.sampling.dispatch import draw_pass
 from specrouter.sampling.draws import Draw, Scoring
-from specrouter.speculation import ahead
+from specrouter.sampling.hints import Hint, with_hints
 
 
 class Call(NamedTuple):
@@ -25,33 +26,31 @@ class Call(NamedTuple):
     end: int
     wanted: int = 0
     draws: tuple[Draw | Scoring, ...] = ()
-    branches: tuple[Branch, ...] = ()  # Each adds one more row, after the wanted ones.
+    branches: tuple[Node, ...] = ()  # Each adds one more row, after the wanted ones.
     reach: int = 0  # As in `Span`.
     narrow: bool = False  # Whether rare tokens that the text lacks may be left out.
-    # With one row and one draw, a model on a GPU may go on from its choice, to this many tokens.
-    # The draw's result has them all, and the transcript then has all but the last.
-    steps: int = 0
+    hints: tuple[Hint, ...] = ()  # Their rows count from the first wanted one.
 
     def next_pass(self) -> "Call":
         """Itself or, if the model cannot take all of its rows at once, the first of them."""
-        farthest = self.transcript.farthest(self.model)
+        state = self.transcript.state(self.model)
+        farthest = state.farthest()
         end = min(farthest, self.end - self.wanted)
-        if self.end <= farthest or end <= self.transcript.computed[self.model]:
+        if self.end <= farthest or end <= state.computed:
             return self
         return Call(self.transcript, self.model, end, reach=self.reach)
 
     def spans(self) -> list[Span]:
-        own = self.transcript.span(self.model, self.end, self.wanted)
-        text = self.transcript.text(self.model) if self.narrow else ()
-        own = own._replace(reach=self.reach, text=text)
-        return [own, *self.transcript.branch_spans(self.branches)]
+        spans = self.transcript.state(self.model).spans(self.end, self.wanted, self.branches)
+        text = (spans[0].text or self.transcript.text.latest) if self.narrow else ()
+        return [span._replace(reach=self.reach, text=text) for span in spans]
 
 
 T = TypeVar("T")
 Work: TypeAlias = Generator[Call, Any, T]
 
 
-def passes(calls: Iterable[Call]) -> Work[None]:
+def compute(calls: Iterable[Call]) -> Work[None]:
     """Work that draws nothing."""
     for call in calls:
         _ = yield call
@@ -94,12 +93,10 @@ def run(jobs: Iterable[Job], models: Mapping[str, Model], timed: Timed) -> None:
 def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
     """One pass. A failure falls on the jobs that cause it, and on no other."""
     began = time.perf_counter()
-    batch = [(job, call.next_pass()) for job, call in batch]
     try:
+        batch = [(job, call.next_pass()) for job, call in batch]
         calls = [(call, call.spans()) for _, call in batch]
         logits = model.forward([span for _, spans in calls for span in spans])
-        if model.bridge:
-            logits = logits[_token_ends(calls)]
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # They hold the failed pass's memory.
         if len(batch) == 1:
@@ -108,39 +105,23 @@ def serve(batch: list[tuple[Job, Call]], model: Model, timed: Timed) -> None:
             for entry in batch:
                 serve([entry], model, timed)
         return
-    if ahead.is_possible([call for _, call in batch], model):
-        made = [calls, *ahead.go_on(batch, logits, model)]
-        ms = 1000 * (time.perf_counter() - began) / len(made)
-        for each in made:
-            timed(each, ms)
-        return
-    wishes, first = [], 0
+    wishes, hints, first = [], [], 0
     for _, call in batch:
         rows = range(first, first + call.wanted + len(call.branches))
         first += len(rows)
         wishes += [(draw, rows) for draw in call.draws]
+        hints += [hint._replace(row=rows[hint.row]) for hint in call.hints]
     try:
-        answers = iter(draw_pass(wishes, logits, model))
+        answers = iter(draw_pass(wishes, with_hints(logits, hints), model))
     except Exception as error:  # A device reports a pass's failure only when it is waited for.
         for job, _ in batch:
             job.fail(error)
         return
     for job, call in batch:
         call.transcript.advance(call.model, call.end)
-        own = [next(answers) for _ in call.draws]
-        if failed := [answer for answer in own if isinstance(answer, Exception)]:
+        drawn = [next(answers) for _ in call.draws]
+        if failed := [answer for answer in drawn if isinstance(answer, Exception)]:
             job.fail(failed[0])
         elif call is job.call:
-            job.resume(own)
+            job.resume(drawn)
     timed(calls, 1000 * (time.perf_counter() - began))
-
-
-def _token_ends(calls: list[tuple[Call, list[Span]]]) -> list[int]:
-    """A model with another tokenizer may take several rows for one of the target's tokens."""
-    rows, first = [], 0
-    for call, [span] in calls:
-        rows += [
-            first + row for row in call.transcript.token_ends(call.model, call.end, call.wanted)
-        ]
-        first += span.wanted
-    return rows

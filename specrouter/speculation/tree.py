@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from specrouter.kv.transcript import Branch, Transcript
+from specrouter.kv.transcript import Transcript
 from specrouter.names import Path, Row
-from specrouter.sampling.draws import Chooser, Draw, rows_of
+from specrouter.node import Node
 from specrouter.sampling.proposal import Proposal
-from specrouter.speculation.drafters.drafter import Pace
-from specrouter.speculation.driver import Call, Work
+from specrouter.speculation.drafters.drafter import DraftPolicy
+from specrouter.speculation.driver import Work
+from specrouter.speculation.passes import Passes
 
 
 @dataclass
@@ -16,29 +17,27 @@ class Tree:
     start: int = 0  # The position of the draft's first token.
     draft: list[Proposal] = field(default_factory=list)
     count: int = 0  # The draft's tokens that are verified,
-    branches: tuple[Branch, ...] = ()  # and the other rows that are.
-    rows: Sequence[Row] = ()  # All of those with their chances, if a pace chose them.
+    branches: tuple[Node, ...] = ()  # and the other rows that are.
+    rows: Sequence[Row] = ()  # All of those with their chances, if a policy chose them.
 
-    def grow(
-        self, transcript: Transcript, chooser: Chooser, drafter: str, most: int, pace: Pace
-    ) -> Work[None]:
+    @property
+    def size(self) -> int:
+        return self.count + len(self.branches)
+
+    def grow(self, passes: Passes, drafter: str, most: int, policy: DraftPolicy) -> Work[None]:
         """Chooses the rows. While it pays, a pass of the drafter lengthens the likeliest paths."""
-        draft, tokens, sequels = self.draft, transcript.tokens, dict[Path, Proposal]()
-        self.rows = pace.worth_verifying(draft, sequels)
-        while len(draft) < most and (ends := pace.worth_growing(self.rows, len(draft), sequels)):
+        draft, transcript, sequels = self.draft, passes.transcript, dict[Path, Proposal]()
+        self.rows = policy.worth_verifying(draft, sequels)
+        while len(draft) < most and (ends := policy.worth_growing(self.rows, len(draft), sequels)):
             paths = [(end.place, end.path[: n + 1]) for end in ends for n in range(len(end.path))]
             lent = self._lend(transcript, drafter, paths)
             if not lent:
                 break
-            draw = Draw(chooser, tokens, [*rows_of(tokens, 1), *lent.values()], drafting=True)
-            call = Call(
-                transcript, drafter, len(tokens), 1, (draw,), (*lent.values(),), narrow=True
-            )
-            [[first, *others]] = yield call
+            first, *others = yield from passes.choose(drafter, branches=[*lent.values()])
             draft.append(first._replace(proposer=drafter))
-            tokens.append(first.token)
+            transcript.extend([first.token])
             sequels |= zip(lent, others, strict=True)
-            self.rows = pace.worth_verifying(draft, sequels)
+            self.rows = policy.worth_verifying(draft, sequels)
 
     def cut(self, transcript: Transcript, verifier: str) -> None:
         """Leaves the rows that were chosen, as far as the verifier has pages for them."""
@@ -48,11 +47,9 @@ class Tree:
         self.branches = (*lent.values(),)
         self.rows = [row for row in self.rows if not row.path or row[1:] in lent]
 
-    def _lend(
-        self, transcript: Transcript, model: str, paths: Iterable[Path]
-    ) -> dict[Path, Branch]:
+    def _lend(self, transcript: Transcript, model: str, paths: Iterable[Path]) -> dict[Path, Node]:
         named = {
-            Branch(self.start + place + len(path) - 1, path[-1], path[:-1]): (place, path)
+            Node(self.start + place + len(path) - 1, path[-1], path[:-1]): (place, path)
             for place, path in paths
         }
-        return {named[branch]: branch for branch in transcript.branch_out(model, list(named))}
+        return {named[branch]: branch for branch in transcript.state(model).fork(list(named))}

@@ -33,7 +33,8 @@ def judge(
             verdict.divergences.append(choice.divergence)
         if proposal.token != choice.token:
             if others := dict(proposal.runners_up):
-                expected = min(1, sum(others.values()) / (1 - proposal.confidence))
+                doubt = max(1 - proposal.confidence, sum(others.values()))
+                expected = sum(others.values()) / doubt
                 verdict.rescue = choice.token in others, expected
             break
     return verdict

@@ -45,9 +45,9 @@ def test_a_full_archive_forgets_its_oldest_answers_and_never_mixes_scopes():
         archive.add(f"key {index % 2}", answer, 3)
     for index, answer in enumerate(answers):
         assert followed(archive, answer[:3], f"key {1 - index % 2}") == []
-        own = followed(archive, answer[:3], f"key {index % 2}", 99)
+        found = followed(archive, answer[:3], f"key {index % 2}", 99)
         if index != 88:  # That one is partly overwritten.
-            assert own == (answer[3:] if index > 88 else [])
+            assert found == (answer[3:] if index > 88 else [])
 
 
 @pytest.mark.parametrize(

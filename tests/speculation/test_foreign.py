@@ -6,13 +6,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from specrouter.backends.opening import open_pool
 from specrouter.errors import SetupError
 from specrouter.intake.checks import build_request
-from specrouter.kv.bridged import open_transcript
+from specrouter.kv.transcript import Transcript
 from specrouter.models import tokenizer as ours
 from specrouter.models.pool_file import read_pool
 from specrouter.models.turns import Turns
@@ -20,40 +20,12 @@ from specrouter.profiling.probe import compare
 from specrouter.sampling.proposal import Proposal
 from specrouter.speculation import driver
 from tests import tiny
-from tests.speculation.test_exactness import assert_identical, prompts, samplings
-
-OTHER_TEMPLATE = (
-    "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}<end>{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]\n{{ '' }}{% endif %}"
-)
-ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
-
-
-def merging(merges, template=tiny.TEMPLATE, markers=("</s>", "<s>")):
-    """Every byte, and these longer tokens."""
-    names = [*markers, *ALPHABET, *map("".join, merges)]
-    inner = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges))
-    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    inner.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=inner, eos_token=markers[0], bos_token=markers[1], chat_template=template
-    )
+from tests.speculation.exactness import assert_identical, prompts, samplings
 
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    """Half of the target's tokens take the drafters two to four of theirs."""
-    folder = tmp_path_factory.mktemp("mixed")
-    merges = [(a, b) for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"]
-    merges = [("a", "b"), ("c", "d"), ("ab", "cd"), *(m for m in merges if m[0] not in "ac")]
-    size = tiny.VOCABULARY + len(merges)
-    tiny.save(tiny.model(vocab_size=size), folder / "big", merging(merges))
-    other = merging([("x", "y"), ("b", "b")], OTHER_TEMPLATE, ("<end>", "<start>"))
-    tiny.save(tiny.model(seed=1, vocab_size=264), folder / "plain", other)
-    tiny.save(tiny.family("mistral", vocab_size=264), folder / "windowed", other)
-    tiny.save(tiny.family("qwen3_5"), folder / "recurrent", tiny.tokenizer(reverse=True))
-    drafts = [folder / name for name in ("plain", "windowed", "recurrent")]
-    return tiny.pool_of(folder / "big", *drafts)
+    return tiny.pool_of(*tiny.write_foreign_pool(tmp_path_factory.mktemp("mixed")))
 
 
 def reversed_twin(folder):
@@ -103,30 +75,53 @@ def test_output_is_the_targets_and_no_drafter_fails(mixed, data, pages):
     recover = bench.scheduler.failures.recover
     bench.scheduler.failures.recover = lambda *each: (failures.append(each[2]), recover(*each))
     assert_identical(mixed, [(*each, speculation()) for each in batch], bench)
-    assert [error for error in failures if not (pages < 100 and type(error) is MemoryError)] == []
+    assert failures == []
 
 
 @pytest.mark.parametrize("name", ["plain", "windowed", "recurrent"])
 def test_after_rollbacks_a_drafter_has_the_logits_of_its_own_text(mixed, name):
     words, bridge, bench = mixed.tokenizer, mixed.bridges[name], tiny.Bench(mixed)
     prompt = words.encode_chat([{"role": "user", "content": "abcd bb xy " * 4}])
-    transcript = open_transcript(bench.cache, prompt, "", mixed.bridges, len(prompt))
+    transcript = Transcript(bench.cache, prompt)
     for text in ("abcd!", "ef", "ghabcdij", "k"):
         transcript.reserve([name, "big"], len(transcript.tokens) + 20)
         for tokens in (words.encode("zzabcd"), words.encode(text)):
             transcript.rollback(transcript.committed)
-            transcript.tokens += tokens
+            transcript.extend(tokens)
             end, count = len(transcript.tokens), len(tokens)
-            rows = mixed.models[name].forward([transcript.span(name, end, count)])
-            rows = rows[transcript.token_ends(name, end, count)]
+            rows = mixed.models[name].forward(transcript.state(name).spans(end, count))
             transcript.advance(name, end)
-        transcript.tokens.append(5)
+        transcript.extend([5])
         transcript.commit()
     for row, length in zip(rows, range(end - count + 1, end + 1), strict=True):
         answer = transcript.tokens[len(prompt) : length]
-        own = bridge.prompt(tuple(prompt)) + [p for token in answer for p in bridge.pieces(token)]
-        [alone] = mixed.models[name].forward([tiny.span(own, 0, len(own), list(range(20, 30)), 1)])
+        retold = bridge.prompt(tuple(prompt)) + [
+            p for token in answer for p in bridge.pieces(token)
+        ]
+        [alone] = mixed.models[name].forward(
+            [tiny.span(retold, 0, len(retold), list(range(20, 30)), 1)]
+        )
         assert row.tolist() == alone.tolist()
+
+
+def test_a_drafter_short_of_pages_reads_the_ends_of_tokens_and_does_not_fail(mixed):
+    words, cache = mixed.tokenizer, tiny.Bench(mixed, pages=1).cache
+    transcript = Transcript(cache, words.encode("0123456789"))
+    assert transcript.reserve(["plain"], 13)
+    transcript.extend(words.encode("abcd" * 3))
+    [span] = transcript.state("plain").spans(13, 3)
+    a, b, c, d = mixed.bridges["plain"].pieces(transcript.tokens[-1])
+    assert (span.tokens[10:], span.picked) == ([a, b, c, d, d, d], [0, 1, 2])
+
+
+@pytest.mark.parametrize("speculation", ["off", {"chain": ["ngram", "big"]}])
+def test_a_prompt_is_not_retold_for_a_drafter_that_is_not_used(mixed, monkeypatch, speculation):
+    retold = []
+    for bridge in mixed.bridges.values():
+        monkeypatch.setattr(bridge, "prompt", retold.append)
+    request = build_request(mixed, "abab", max_tokens=8, ignore_eos=True, speculation=speculation)
+    assert len(tiny.Bench(mixed).run(request)[0].token_ids) == 8
+    assert retold == []
 
 
 def test_pieces_are_joined_into_the_targets_tokens(mixed):
@@ -155,8 +150,7 @@ def test_a_probe_measures_every_pair(mixed):
     [generation] = bench.scheduler.queue
     bench.finish()
     specimen = generation.specimen()
-    transcript = specimen.transcript(mixed, bench.cache, specimen.prompt_length)
-    transcript.reserve(mixed.models, len(specimen.tokens))
+    transcript = specimen.transcript(bench.cache, specimen.prompt_length)
     job = driver.Job(compare(mixed, bench.profile, transcript, specimen, 1))
     driver.run([job], mixed.models, lambda *_: None)
     assert job.error is None

@@ -22,8 +22,9 @@ from specrouter.kv.transcript import Transcript
 from specrouter.library import SpecRouter
 from specrouter.models.arrays import NEVER
 from specrouter.models.pool_file import ModelSpec, PoolSpec, read_pool
+from specrouter.speculation.driver import Call
 from tests import heads, tiny
-from tests.speculation.test_exactness import assert_identical
+from tests.speculation.exactness import assert_identical
 
 # Noise is shared, so at this temperature even a random head is often right.
 HOT = {"temperature": 2.5, "ignore_eos": True}
@@ -37,38 +38,38 @@ def made(tmp_path_factory):
 def pool_of(made, *others, quantization="none", **options):
     """Its head is named `mtp` or `head`, and comes first."""
     target = ModelSpec("big", str(made.target))
-    own = [ModelSpec("head", str(made.head), quantization)] * bool(made.head)
+    head = [ModelSpec("head", str(made.head), quantization)] * bool(made.head)
     kinds = {
         "copy": replace(target, name="copy", from_target=True),
         "int4": replace(target, name="int4", from_target=True, quantization="int4"),
         "half": replace(target, name="half", from_target=True, layers=2),
         "twin": replace(target, name="twin"),
     }
-    spec = PoolSpec("pool", target, (*own, *(kinds.get(each, each) for each in others)))
+    spec = PoolSpec("pool", target, (*head, *(kinds.get(each, each) for each in others)))
     with mock.patch.dict(layout._INSTEAD["native"], auto=quantization):  # For `mtp`.
         return open_pool(spec, kv_memory=16 << 20, threads=1, **options)
 
 
 def watch(pool, patch):
     """Gathers each text that the head drafts from, with what is known of it, and the logits."""
-    [name], texts, seen, span = pool.heads, {}, [], Transcript.span
+    [name], texts, seen, span = pool.heads, {}, [], Call.spans
     forward = pool.models[name].executor.forward
 
-    def noted(transcript, model, end, wanted):
-        own = span(transcript, model, end, wanted)
-        texts[id(own.reading)] = transcript.tokens[:end]
-        return own
+    def noted(call):
+        made = span(call)
+        texts[id(made[0].hidden)] = call.transcript.tokens[: call.end]
+        return made
 
     def gathered(spans):
         logits, row = forward(spans), 0
-        for own in spans:
-            if own.wanted:
-                row += own.wanted
-                text = texts[id(own.reading)]
-                seen.append((text, min(own.reading.known, len(text) - 1), logits[row - 1]))
+        for each in spans:
+            if each.wanted:
+                row += each.wanted
+                text = texts[id(each.hidden)]
+                seen.append((text, min(each.hidden.known, len(text) - 1), logits[row - 1]))
         return logits
 
-    patch.setattr(Transcript, "span", noted)
+    patch.setattr(Call, "spans", noted)
     patch.setattr(pool.models[name].executor, "forward", gathered)
     return seen
 
@@ -79,9 +80,9 @@ def errors(reference, seen):
     for text, known, logits in seen:
         with torch.no_grad():
             expected = reference(text, known).numpy()
-        own = expected != NEVER
-        expected[~own] = expected[own].min() - 30
-        found.append(np.abs(logits - expected).max() / expected[own].std())
+        known_tokens = expected != NEVER
+        expected[~known_tokens] = expected[known_tokens].min() - 30
+        found.append(np.abs(logits - expected).max() / expected[known_tokens].std())
     return np.array(found)
 
 
@@ -127,7 +128,7 @@ def test_the_comparison_catches_states_from_the_wrong_position(made, monkeypatch
     pool, reference = pool_of(made("eagle3")), made("eagle3").reference
     seen, pin = watch(pool, monkeypatch), {"chain": ["head", "big"], "lengths": [2]}
     tiny.Bench(pool).run(build_request(pool, "abc", max_tokens=6, speculation=pin, **HOT))
-    assert errors(reference, [(text, known - 1, own) for text, known, own in seen]).min() > 0.3
+    assert errors(reference, [(text, known - 1, row) for text, known, row in seen]).min() > 0.3
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "assistant"])
@@ -148,6 +149,7 @@ def test_a_branch_that_is_followed_brings_its_states(made, kind, monkeypatch):
 def test_a_long_prompt_in_chunks_leaves_all_its_states(made, monkeypatch):
     pool = pool_of(made("mtp"))
     seen, bench = watch(pool, monkeypatch), tiny.Bench(pool)
+    bench.profile.excerpt_loss("mtp").value = 1  # So that it reads the whole prompt.
     prompt, pin = random.Random(0).choices(range(258), k=400), {"chain": ["mtp", "big"]}
     assert_identical(pool, [(prompt, HOT | {"max_tokens": 8, "seed": 0}, pin)], bench)
     assert max(bench.rows("big")) < 400
@@ -202,8 +204,8 @@ def test_medusa_proposes_no_more_tokens_than_it_has_heads(made):
 
 def test_a_checkpoints_own_head_needs_no_set_up_and_a_pool_file_may_name_one(made, tmp_path):
     assert list(tiny.pool_of(made("mtp").target).models) == ["mtp", "target-int4", "target"]
-    own = made("eagle3")
-    text = f'[target]\nmodel = "{own.target}"\n[[drafters]]\nname = "e"\nmodel = "{own.head}"'
+    eagle = made("eagle3")
+    text = f'[target]\nmodel = "{eagle.target}"\n[[drafters]]\nname = "e"\nmodel = "{eagle.head}"'
     (tmp_path / "pool.toml").write_text(text)
     assert read_pool(tmp_path / "pool.toml").drafters[0].name == "e"
     with SpecRouter(tmp_path / "pool.toml") as router:
@@ -250,7 +252,7 @@ def altered(folder, copy, config=None, tensors=lambda each: each):
 def test_a_head_that_does_not_fit_is_refused_in_a_line(
     made, tmp_path, kind, config, tensors, cause
 ):
-    head = altered(made(kind).head, tmp_path / "head", config, lambda own: own | tensors)
+    head = altered(made(kind).head, tmp_path / "head", config, lambda stored: stored | tensors)
     with pytest.raises(SetupError, match=cause) as refusal:
         tiny.pool_of(made(kind).target, head)
     assert "\n" not in str(refusal.value)
@@ -269,7 +271,9 @@ def test_a_head_is_refused_as_a_target_on_another_family_and_when_pickled(made, 
 @pytest.mark.parametrize("value", [torch.ones(64, 64), torch.full((64, 128), torch.nan)])
 def test_a_checkpoints_own_head_is_left_out_if_it_is_broken(made, tmp_path, caplog, value):
     change = {"mtp.fc.weight": value}
-    target = altered(made("mtp").target, tmp_path / "target", tensors=lambda own: own | change)
+    target = altered(
+        made("mtp").target, tmp_path / "target", tensors=lambda stored: stored | change
+    )
     assert list(tiny.pool_of(target).models) == ["target-int4", "target"]
     assert "Leaving out mtp: " in caplog.text
 

@@ -8,11 +8,13 @@ import pytest
 from specrouter.backends.opening import open_pool
 from specrouter.intake.checks import build_request
 from specrouter.kv.cache import KvCache
-from specrouter.kv.transcript import Branch, Transcript
+from specrouter.kv.transcript import Transcript
 from specrouter.models.pool_file import read_pool
+from specrouter.node import Node
+from specrouter.sampling.proposal import Proposal
 from specrouter.speculation.driver import Call
+from specrouter.speculation.verdict import judge
 from tests import tiny
-from tests.conftest import THREADS
 
 SETTINGS = {"max_tokens": 150, "seed": 0, "frequency_penalty": 0.3, "ignore_eos": True}
 
@@ -60,26 +62,31 @@ def test_an_intermediate_takes_branches_too(pool, followed, middle):
 @pytest.mark.parametrize("family", ["llama3", "gemma3", "qwen3_5"])
 def test_a_path_through_torch_gives_the_logits_of_its_text(tmp_path, family):
     pool = tiny.pool_of(tiny.save(tiny.family(family), tmp_path), backend="torch")
-    model, cache = pool.models[pool.target], KvCache(pool.kv_owners, pool.pages, pool.bounds)
+    model, cache = pool.models[pool.target], KvCache(pool.kv_owners, pool.pages, pool.local_limits)
 
     def last_rows(tentative, branches=()):
         transcript = Transcript(cache, range(18), None)
-        transcript.tokens += tentative
+        transcript.extend(tentative)
         assert transcript.reserve([pool.target], 32)
-        lent = transcript.branch_out(pool.target, list(branches))
+        lent = transcript.target.fork(list(branches))
         call = Call(transcript, pool.target, len(transcript.tokens), 2, branches=tuple(lent))
         logits = model.forward(call.spans())[-2:]
         transcript.release()
         return logits
 
-    path = Branch(19, 50), Branch(19, 50).then(51)
+    path = Node(19, 50), Node(19, 50).then(51)
     np.testing.assert_allclose(last_rows([1, 2, 3], path), last_rows([1, 50, 51]), atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_paths_hold_in_windows_and_recurrent_layers(tmp_path, followed, family):
     folder = tiny.write_pools(tmp_path, tiny.family(family))
-    pool = open_pool(read_pool(folder / "tiny.toml"), threads=THREADS)
+    pool = open_pool(read_pool(folder / "tiny.toml"), threads=tiny.THREADS)
     for chain in (["far"], ["far", "big-2-layers"]):
         assert_exact_with_free_rows(pool, chain)
     assert followed["big", 2]
+
+
+def test_a_drafter_that_is_certain_and_wrong_is_judged():
+    certain = Proposal(1, 1.0, runners_up=((2, 1.0),))
+    assert judge(("far", "big"), [certain], [Proposal(2, 1.0)]).rescue == (True, 1.0)

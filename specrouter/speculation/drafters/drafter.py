@@ -11,7 +11,7 @@ from specrouter.speculation.drafters.archive import Archive
 from specrouter.speculation.driver import Work
 
 
-class Brief(NamedTuple):
+class DrafterInputs(NamedTuple):
     """What a drafter begins with. Each request has drafters of its own."""
 
     transcript: Transcript
@@ -21,15 +21,11 @@ class Brief(NamedTuple):
     archive: Archive | None = None
 
 
-class Pace(Protocol):
+class DraftPolicy(Protocol):
     """Decides, from a draft's confidences, how much of it the level above will see."""
 
     @property
-    def usual(self) -> int:
-        """The length that is best before any confidence is known."""
-
-    @property
-    def below(self) -> "Pace | None":
+    def below(self) -> "DraftPolicy | None":
         """For the drafts that the drafter itself verifies."""
 
     def worth_extending(self, draft: list[Proposal]) -> bool: ...
@@ -47,13 +43,16 @@ Verify = Callable[[int], Work[list[Proposal]]]
 
 
 class Drafter(Protocol):
-    def lag(self, length: int) -> int | None:
-        """The rows that it must compute first, if it has a model and that can reach `length`."""
+    def lag(self, growth: int) -> int | None:
+        """The rows that it must compute first, if it has a model with room for `growth` more."""
 
     def offer(self, most: int) -> list[Proposal] | None:
-        """What it would propose now, if that costs nothing to know."""
+        """What it would propose now, if that costs nothing to know. The planner puts a drafter
+        without weights right below the target only when this has tokens."""
 
-    def propose(self, most: int, verify: Verify, pace: Pace | None) -> Work[list[Proposal]]:
+    def propose(
+        self, most: int, verify: Verify, policy: DraftPolicy | None
+    ) -> Work[list[Proposal]]:
         """Appends up to `most` tokens to the transcript, in the ids of the level above."""
 
     def accept(self) -> list[Proposal] | None:

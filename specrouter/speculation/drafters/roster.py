@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from specrouter.models.pool import Pool
 from specrouter.names import ARCHIVE, NGRAM, PREDICTION
-from specrouter.speculation.drafters.drafter import Brief, Drafter
+from specrouter.speculation.drafters.drafter import Drafter, DrafterInputs
 from specrouter.speculation.drafters.foreign import ForeignDrafter
 from specrouter.speculation.drafters.head import HeadDrafter
 from specrouter.speculation.drafters.lookup import LookupDrafter
@@ -13,7 +13,7 @@ from specrouter.speculation.drafters.model import ModelDrafter
 
 
 class Kind(NamedTuple):
-    begin: Callable[[Brief], Drafter]
+    begin: Callable[[DrafterInputs], Drafter]
     standing: bool  # Any request can use it, so it is probed, and planned below the models too.
 
 
@@ -31,15 +31,15 @@ def levels_of(pool: Pool) -> list[str]:
     return [*_weightless(pool), *pool.models]
 
 
-def begin_drafters(pool: Pool, brief: Brief) -> dict[str, Drafter]:
-    drafters = {name: WEIGHTLESS[name].begin(brief) for name in _weightless(pool)}
+def begin_drafters(pool: Pool, inputs: DrafterInputs) -> dict[str, Drafter]:
+    drafters = {name: WEIGHTLESS[name].begin(inputs) for name in _weightless(pool)}
     for name, model in pool.models.items():
         if model.bridge:
-            drafters[name] = ForeignDrafter(name, model.context, brief, model.bridge)
+            drafters[name] = ForeignDrafter(name, model.context, inputs, model.bridge)
         elif model.head:
-            drafters[name] = HeadDrafter(name, model.context, brief, model.head.depth)
+            drafters[name] = HeadDrafter(name, model.context, inputs, model.head.depth)
         elif name != pool.target:
-            drafters[name] = ModelDrafter(name, model.context, brief)
+            drafters[name] = ModelDrafter(name, model.context, inputs)
     return drafters
 
 
