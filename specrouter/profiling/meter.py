@@ -22,7 +22,7 @@ class Meter:
     def timed(self, calls: list[tuple[Call, list[Span]]], ms: float) -> None:
         """What the pass would have taken with a row for each request is shared equally, and the
         rest by the other rows."""
-        model, spans = calls[0][0].model, [span for _, own in calls for span in own]
+        model, spans = calls[0][0].model, [span for _, call_spans in calls for span in call_spans]
         rows = sum(len(span.tokens) for span in spans)
         context = sum(span.positions[-1] for span in spans)
         shape = PassSize(rows, context, sum(map(_scores, spans)))
@@ -32,11 +32,11 @@ class Meter:
 
         drafting, plain = model != self._profile.target, ms
         if rows > len(calls) and not drafting:
-            reach = sum(own[0].positions[-1] for _, own in calls)
+            reach = sum(call_spans[0].positions[-1] for _, call_spans in calls)
             predict = self._profile.latencies[model].predict
             plain *= float(predict(len(calls), reach, reach) / predict(*shape))
-        for call, own in calls:
-            others = sum(len(span.tokens) for span in own) - 1
+        for call, call_spans in calls:
+            others = sum(len(span.tokens) for span in call_spans) - 1
             share, extra = plain / len(calls), (ms - plain) * others / max(1, rows - len(calls))
             verifying = call.end > call.transcript.committed or call.branches
             self.ms[call.transcript] += share + extra

@@ -1,91 +1,76 @@
 """Measures every model on recent text, so that a chain that nobody runs can still be found."""
 
-from typing import NamedTuple
-
-from specrouter.kv.bridged import open_transcript
 from specrouter.kv.cache import KvCache
 from specrouter.kv.transcript import Transcript
 from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.pool import Pool
+from specrouter.profiling.excerpt_probe import compare_excerpts
+from specrouter.profiling.specimen import Specimen, catch_up, choose_view, rows_in_a_pass
 from specrouter.routing.agreement import band
 from specrouter.routing.profile import Profile
-from specrouter.sampling.draws import Chooser, Draw, rows_of
+from specrouter.sampling.draws import Draw, rows_of
 from specrouter.sampling.proposal import Proposal
-from specrouter.sampling.rules import make_rule
 from specrouter.sampling.sampler import Sampler
-from specrouter.sampling.settings import Sampling
 from specrouter.speculation import driver
-from specrouter.speculation.drafters.drafter import Brief
+from specrouter.speculation.drafters.drafter import DrafterInputs
 from specrouter.speculation.drafters.roster import STANDING, WEIGHTLESS
 from specrouter.speculation.driver import Call, Job, Work
 from specrouter.speculation.verdict import judge
 
 _POSITIONS = 32  # Compared in one probe: two passes of each model, after its catch-up.
 _WEIGHT = 4  # Probes are rare, so each of their tokens counts as this many live ones.
-_PASS_MS = 100  # About the longest that a probe's pass holds up a request that has just arrived.
 _SHARE = 0.01  # Of the engine's working time.
 _IDLE_PRICE = 0.1  # Idle time is charged at this fraction.
 _BUSY_CREDIT_MS = 1000  # Under traffic with no pause, a probe starts once this much is saved up.
-
-
-class Specimen(NamedTuple):
-    """An answer, and how its tokens were chosen."""
-
-    tokens: list[int]  # The prompt's, and then the answer's so far.
-    prompt_length: int
-    sampling: Sampling
-    end_tokens: frozenset[int]
-    choice: int
-    scope: str | None  # Of the prefix cache.
-
-    def transcript(self, pool: Pool, cache: KvCache, length: int) -> Transcript:
-        """Of its first tokens, with whatever the cache has of them."""
-        tokens = self.tokens[:length]
-        transcript = open_transcript(cache, tokens, self.scope, pool.bridges, self.prompt_length)
-        transcript.adopt_prefix()
-        return transcript
 
 
 def compare(
     pool: Pool, profile: Profile, transcript: Transcript, specimen: Specimen, weight: int
 ) -> Work[None]:
     """Has every model choose each token of the specimen that follows the transcript, and records
-    how each pair agrees. The pages must be reserved."""
+    how each pair agrees. It stops early if there are too few pages."""
     text, sampling = specimen.tokens[transcript.committed :], specimen.sampling
-    models = [n for n, m in pool.models.items() if m.context >= len(specimen.tokens)]
+    growth, length = len(text), len(specimen.tokens)
+    for drafter, context in pool.excerptable.items():
+        choose_view(transcript, specimen, drafter, context)
+    models = [n for n, m in pool.models.items() if transcript.state(n).length + growth <= m.context]
     heads = [name for name in models if name in pool.heads]
-    sampler = Sampler(sampling, specimen.prompt_length, specimen.end_tokens)
-    chooser = Chooser(sampler, make_rule(pool.spec.rule, sampling, specimen.choice))
-    rows = {n: max(8, int(_PASS_MS * 32 / float(profile.pass_ms(n, 32)))) for n in models}
+    chooser = specimen.chooser(pool.spec.rule, transcript.tokens)
+    if not transcript.reserve(models, length):
+        return
     for model in reversed(models):  # The target first, which brings along those that read its KV.
-        while transcript.lag(model) > 1:
-            end = min(transcript.computed[model] + rows[model], transcript.committed - 1)
-            # Some heads are left only the states of wanted rows.
-            yield Call(transcript, model, end, int(model == pool.target and bool(heads)))
+        # Some heads are left only the states of wanted rows.
+        yield from catch_up(profile, transcript, model, int(model == pool.target and bool(heads)))
 
-    size, offers = min(PAGE_SIZE, rows[pool.target]), _offers(transcript, sampler, text)
+    size = min(PAGE_SIZE, rows_in_a_pass(profile, pool.target))
+    offers = _offers(transcript, chooser.sampler, text)
     for first in range(0, len(text), size):
         start, tokens = len(transcript.tokens), transcript.tokens
-        tokens += text[first : first + size]
+        if not transcript.reserve(models, length):
+            return
+        transcript.extend(text[first : first + size])
         places = rows_of(tokens, len(tokens) - start + 1)[:-1]
-        found = {name: own[first : first + size] for name, own in offers.items()}
-        offered = {name: list(map(bool, own)) for name, own in found.items()}
+        found = {name: proposals[first : first + size] for name, proposals in offers.items()}
+        offered = {name: list(map(bool, proposals)) for name, proposals in found.items()}
         drafts = {
-            n: [each[0] if each else Proposal(0, 0) for each in own] for n, own in found.items()
+            n: [each[0] if each else Proposal(0, 0) for each in proposals]
+            for n, proposals in found.items()
         }
         if heads:  # They read the target's states, and then it reads their drafts.
             yield Call(transcript, pool.target, len(tokens) - 1, len(places))
-            transcript.recompute(heads)
+            _recompute(transcript, heads)
             for head in heads:
                 draw = Draw(chooser, tokens, places, drafting=True)
                 [drafts[head]] = yield Call(transcript, head, len(tokens) - 1, len(places), (draw,))
-            transcript.recompute(models[len(heads) :])
+            _recompute(transcript, models[len(heads) :])
         for model in models[len(heads) :]:
             draws = [
                 Draw(chooser, tokens, places, draft, measure=True) for draft in drafts.values()
             ]
             draws.append(Draw(chooser, tokens, places, drafting=True))
-            *verified, own = yield Call(transcript, model, len(tokens) - 1, len(places), (*draws,))
+            *verified, proposals = yield Call(
+                transcript, model, len(tokens) - 1, len(places), (*draws,)
+            )
             for (drafter, draft), chosen in zip(drafts.items(), verified, strict=True):
                 record = profile.observed(drafter, model, band(sampling.temperature))
                 for i, there in enumerate(offered.get(drafter, [True] * len(chosen))):
@@ -93,24 +78,32 @@ def compare(
                     record.observe(there, verdict.outcomes, verdict.divergences, weight)
             in_pieces = pool.models[model].bridge  # A divergence from those would mean nothing.
             drafts[model] = (
-                [p._replace(logits=None, scores=None) for p in own] if in_pieces else own
+                [p._replace(logits=None, scores=None) for p in proposals]
+                if in_pieces
+                else proposals
             )
-        chooser.settle(tokens)
-        transcript.committed = len(tokens)  # `commit` would give back the pages still to be used.
+        chooser.commit(tokens)
+        transcript.commit()
+
+
+def _recompute(transcript: Transcript, models: list[str]) -> None:
+    """These will compute the tentative tokens again, and the last committed one."""
+    for model in models:
+        transcript.state(model).rollback(transcript.committed - 1)
 
 
 def _offers(
     transcript: Transcript, sampler: Sampler, text: list[int]
 ) -> dict[str, list[list[Proposal] | None]]:
     """What each drafter without weights would have offered for each token of the text."""
-    so_far = Transcript(KvCache({}, 0), transcript.tokens, None)
-    brief = Brief(so_far, sampler, transcript.tokens, [])
-    drafters = {name: WEIGHTLESS[name].begin(brief) for name in STANDING}
+    so_far = Transcript(KvCache({"": ""}, 0), transcript.tokens, None)
+    inputs = DrafterInputs(so_far, sampler, transcript.tokens, [])
+    drafters = {name: WEIGHTLESS[name].begin(inputs) for name in STANDING}
     offers: dict[str, list[list[Proposal] | None]] = {name: [] for name in drafters}
     for token in text:
         for name, drafter in drafters.items():
             offers[name].append(drafter.offer(1))
-        so_far.tokens.append(token)
+        so_far.extend([token])
         so_far.commit()
     return offers
 
@@ -166,10 +159,13 @@ class Prober:
     def _begin(self) -> None:
         specimen, self._latest = self._latest, None
         assert specimen is not None
-        tokens = specimen.tokens
-        split = max(specimen.prompt_length, len(tokens) - _POSITIONS)
-        transcript = specimen.transcript(self._pool, self._cache, split)
-        job = Job(compare(self._pool, self._profile, transcript, specimen, _WEIGHT))
+        specimen = specimen._replace(tokens=[*specimen.tokens])  # Its request may still be running.
+        split = max(specimen.prompt_length, len(specimen.tokens) - _POSITIONS)
+        transcript = specimen.transcript(self._cache, split)
+        job = Job(self._probe(transcript, specimen))
         self._under_way = job, transcript
-        if transcript.reserve(self._pool.models, len(tokens)):
-            job.resume()
+        job.resume()
+
+    def _probe(self, transcript: Transcript, specimen: Specimen) -> Work[None]:
+        yield from compare_excerpts(self._pool, self._profile, transcript, specimen)
+        yield from compare(self._pool, self._profile, transcript, specimen, _WEIGHT)

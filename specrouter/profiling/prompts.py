@@ -6,9 +6,9 @@ from pathlib import Path
 
 from specrouter.errors import SetupError
 from specrouter.files import read_text
-from specrouter.profiling.json_entries import Entries, json_entries
-from specrouter.profiling.samples import USUAL_KEYS, Sample, sample_of
-from specrouter.profiling.table_entries import table_entries
+from specrouter.profiling.json_entries import json_entries
+from specrouter.profiling.samples import USUAL_KEYS, Entries, Sample, sample_of
+from specrouter.profiling.table_entries import header_of, table_entries
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +21,7 @@ _UNREAD = re.compile(
 )
 # A prompt may begin with a bracket too, but its line does not then end as one of JSON does.
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])(.*[\[\]{},"])?[ \t]*(\n|$)')
-_FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)  # As copied from a chat.
-_PARAGRAPH = re.compile(r"\S[ \t]*\n[ \t]*\S")
-_GAP = re.compile(r"\S[ \t]*\n[ \t]*\n\s*\S")
+_PARAGRAPHS = re.compile(r"\S[ \t]*\n[ \t]*\S.*\n[ \t]*\n\s*\S")  # Two lines, then a gap.
 
 
 def read_prompts(path: Path) -> list[Sample]:
@@ -40,7 +38,7 @@ def read_prompts(path: Path) -> list[Sample]:
         else:
             empty.append(place)
     if not samples:
-        raise SetupError(f"{path} holds no prompts")
+        raise SetupError(": ".join([f"{path} holds no prompts", *sorted(doubts)[:1]]))
     if empty:
         count = len(empty)
         log.warning(
@@ -55,15 +53,23 @@ def _entries(path: Path) -> Entries:
     suffix = path.suffix.lower()
     if _UNREAD.fullmatch(suffix):
         raise SetupError(f"{path}: {suffix} files are not read; save it as CSV, JSON or plain text")
-    text = _FENCED.sub(r"\1\2", read_text(path))
+    text = read_text(path)
+    if text.lstrip().startswith("```"):
+        raise SetupError(f"{path} begins with ```, as if copied from a chat; delete those lines")
     if suffix in _JSON or _LOOKS_LIKE_JSON.match(text):
         return json_entries(path, text)
-    if (rows := table_entries(path, text, expected=suffix in _TABLES)) is not None:
-        return rows
-    if _PARAGRAPH.search(text) and _GAP.search(text):
+    lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    header, _ = header_of(text) or (0, "")
+    if suffix in _TABLES or (lines and header == lines[0][0]):
+        return table_entries(path, text)
+    if header:
         log.warning(
-            "%s: each line is a prompt; for prompts of several lines, use CSV or JSON", path
+            "%s: each line is a prompt; if line %d is a table's header, name the file .csv",
+            *(path, header),
         )
-    return [
-        (f"line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()
-    ]
+    elif _PARAGRAPHS.search(text) or text.count("\t") >= len(lines) > 1:
+        log.warning(
+            "%s: each line is a prompt; for columns or longer prompts, use CSV or JSON",
+            path,
+        )
+    return [(f"line {n}", line) for n, line in lines]

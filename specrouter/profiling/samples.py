@@ -29,6 +29,8 @@ _ROLES = {
     "developer": "system",
 }
 
+Entries = list[tuple[str, Any]]  # Each with its place in its file.
+
 PROMPT_KEYS = (*_CONVERSATIONS, *_TEXTS, "chosen", "user")
 USUAL_KEYS = "prompt, question, instruction, text, turns, messages or conversations"
 
@@ -62,6 +64,9 @@ def sample_of(entry: Any, doubts: set[str]) -> Sample:
         value = json.loads(value)  # A table's cell.
     if isinstance(value, list) and all(map(is_turn, value)):
         messages = [_message(_keyed(turn)) for turn in value]
+        roles = {message["role"] for message in messages}
+        if "user" not in roles and (unknown := roles - {"assistant", "system", "tool"}):
+            doubts.add(f"the role {min(unknown)!r:.40} is unknown; call the asker user or human")
     else:
         text = _text(value[0] if key in _CONVERSATIONS and isinstance(value, list) else value)
         given = [fields.get(name) for name in _MATERIAL if name != key and text.strip()]

@@ -7,7 +7,8 @@ from specrouter.errors import EngineError
 from specrouter.kv.cache import KvCache
 from specrouter.models.pool import Pool
 from specrouter.profiling.calibration import measure_latencies
-from specrouter.profiling.probe import Specimen, compare
+from specrouter.profiling.probe import compare
+from specrouter.profiling.specimen import Specimen
 from specrouter.routing.profile import Profile
 from specrouter.speculation import driver
 
@@ -24,8 +25,7 @@ def survey(
     # The answers are made in one batch, whose timings say little about a single request's.
     scratch = Profile({name: replace(latency) for name, latency in profile.latencies.items()})
     for specimen in answer(cache, scratch):
-        transcript = specimen.transcript(pool, cache, specimen.prompt_length)
-        transcript.reserve(pool.models, len(specimen.tokens))
+        transcript = specimen.transcript(cache, specimen.prompt_length)
         job = driver.Job(compare(pool, profile, transcript, specimen, 1))
         driver.run([job], pool.models, lambda *_: None)
         transcript.release()

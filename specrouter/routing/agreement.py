@@ -16,7 +16,7 @@ WINDOW = 1500
 _RECENT, _SHIFT = 48, 0.35
 GUESS_WEIGHT = 6  # Observations that a guess is worth.
 # Some rejections are for tokens that the drafter never considered. The guess is worth this many.
-_RUNNER_UP_TRUST, _TRUST_WEIGHT = 0.9, 30
+_RUNNER_UP_GUESS, _RUNNER_UP_WEIGHT = 0.9, 30
 
 
 def band(temperature: float) -> float:
@@ -36,7 +36,7 @@ class Average:
         self.value += (observation - self.value) * weight / self.weight
 
 
-def _trusting() -> list[Average]:
+def _guessed_bins() -> list[Average]:
     return [Average((a + b) / 2, GUESS_WEIGHT) for a, b in pairwise((0, *CONFIDENCES, 1))]
 
 
@@ -46,21 +46,25 @@ class Agreement:
     acceptance: Average
     # The share of steps in which the drafter has something to propose. Below 1 only for lookups.
     offers: Average = field(default_factory=lambda: Average(1, 1))
-    by_confidence: list[Average] = field(default_factory=_trusting)
+    by_confidence: list[Average] = field(default_factory=_guessed_bins)
     total_variation: Average = field(default_factory=Average)
     kl: Average = field(default_factory=Average)
 
     def __post_init__(self) -> None:
         self._recent = self.acceptance.value
         # At rejections: how often a runner-up was right, and how often the drafter expected it.
-        self._rescues = Average(_RUNNER_UP_TRUST / 2, _TRUST_WEIGHT), Average(1 / 2, _TRUST_WEIGHT)
+        self._runners_up = (
+            Average(_RUNNER_UP_GUESS / 2, _RUNNER_UP_WEIGHT),
+            Average(1 / 2, _RUNNER_UP_WEIGHT),
+        )
 
     @property
-    def runner_up_trust(self) -> float:
-        return self._rescues[0].value / max(self._rescues[1].value, 1e-3)
+    def runner_up_calibration(self) -> float:
+        """How often runners-up were right, for each time that the drafter expected it."""
+        return self._runners_up[0].value / max(self._runners_up[1].value, 1e-3)
 
     def observe_runners_up(self, right: bool, expected: float) -> None:
-        for average, observation in zip(self._rescues, (right, expected), strict=True):
+        for average, observation in zip(self._runners_up, (right, expected), strict=True):
             average.add(observation)
 
     def chance(self, confidence: float) -> float:

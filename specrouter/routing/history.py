@@ -10,7 +10,7 @@ from specrouter.routing.agreement import Agreement
 MODELS = "models"  # The kind of every model. Any other drafter is a kind of its own.
 
 _FADE = 0.97  # Per step, speculative or not, so that a drafter that was dropped gets another try.
-_DOUBT = 3.0  # Rejections' worth of belief that this request is like any other.
+_PRIOR_REJECTIONS = 3.0  # Rejections' worth of belief that this request is like any other.
 
 
 @dataclass
@@ -23,11 +23,15 @@ class History:
 
     chain: Chain = ()  # The chain of models that the request is on.
     kl: deque[float] = field(default_factory=lambda: deque(maxlen=30))  # Each step's mean.
+    # For each drafter, the most of its own tokens that it has needed for one of the request's.
+    token_ratios: dict[str, float] = field(default_factory=dict)
     _rejections: dict[str, tuple[float, float]] = field(default_factory=dict)  # Met, expected.
 
     def adjusted(self, kind: str, acceptance: float) -> float:
         met, expected = self._rejections.get(kind, (0, 0))
-        return max(0.0, 1 - (1 - acceptance) * (met + _DOUBT) / (expected + _DOUBT))
+        return max(
+            0.0, 1 - (1 - acceptance) * (met + _PRIOR_REJECTIONS) / (expected + _PRIOR_REJECTIONS)
+        )
 
     def observe(self, kind: str, pair: Agreement, outcomes: Sequence[tuple[float, bool]]) -> None:
         met, expected = self._rejections.get(kind, (0, 0))

@@ -36,7 +36,7 @@ class Latency:
     per_score: float = 0.0
 
     def predict(
-        self, rows: Numbers | int, context: float = 0, scores: Numbers | float = 0
+        self, rows: Numbers | int, context: Numbers | float = 0, scores: Numbers | float = 0
     ) -> Numbers:
         if isinstance(rows, int):  # Each pass asks for this, and numpy is slow with one number.
             below, past = _place(rows)

@@ -11,16 +11,17 @@ from specrouter.names import Path, Row
 from specrouter.routing.agreement import Agreement
 from specrouter.routing.latency import Numbers
 
-# fixed: the length that is best on average. dsde: `dsde_length`. confidence: `ConfidencePace`.
+# fixed: the length that is best on average. dsde: `dsde_length`. confidence: `ConfidencePolicy`.
 POLICIES = ("confidence", "fixed", "dsde")
 
 _ROW_FLOOR = 0.01  # No row is free, even where the measured curve is flat. In target passes.
 _AFTER_DOUBT = 0.7  # Paths end where the drafter was unsure, and what follows is hard for it too.
+_LEAST_DOUBT = 1e-7  # About the distance from 1 to the nearest float32.
 _DSDE_LEAST, _DSDE_MOST = 2, 8  # Longer drafts seldom pay on a CPU.
 _DSDE_DECAY = 0.85  # The weight of each older step, in its variances.
 
 
-class Guess(Protocol):
+class DraftToken(Protocol):
     """What a length policy sees of a drafted token."""
 
     @property
@@ -34,15 +35,17 @@ class Guess(Protocol):
 
 
 def rows_for(
-    pair: Agreement, draft: Sequence[Guess], sequels: Mapping[Path, Guess]
+    pair: Agreement, draft: Sequence[DraftToken], sequels: Mapping[Path, DraftToken]
 ) -> Iterator[Row]:
     """`sequels` has what was drafted after each path. No row is likelier than the one before it."""
     survival = 1.0
-    for place, guess in enumerate(draft):
-        chance = pair.chance(guess.confidence)
+    for place, drafted in enumerate(draft):
+        chance = pair.chance(drafted.confidence)
         yield Row(survival * chance, place)
-        for token, confidence in guess.runners_up:
-            share = min(1, confidence / (1 - guess.confidence) * pair.runner_up_trust)
+        # A confidence can round to 1, though the drafter sampled another token than its likeliest.
+        doubt = max(1 - drafted.confidence, _LEAST_DOUBT)
+        for token, confidence in drafted.runners_up:
+            share = min(1, confidence / doubt * pair.runner_up_calibration)
             yield (row := Row(survival * (1 - chance) * share, place, (token,)))
             while sequel := sequels.get((place, row.path)):
                 reached = row.chance * pair.chance(sequel.confidence)
@@ -51,7 +54,7 @@ def rows_for(
 
 
 @dataclass(frozen=True)
-class ConfidencePace:
+class ConfidencePolicy:
     """Drafts and verifies a token only while the time it is expected to save exceeds its cost."""
 
     pair: Agreement
@@ -60,19 +63,20 @@ class ConfidencePace:
     draft_ms: float
     verify_ms: Numbers
     branches: bool = True  # Whether spare rows go to runners-up.
-    usual: int = 1  # The length that is best on average.
     growth_ms: float = math.inf  # A pass of the drafter, if it can go on from runners-up.
-    below: "ConfidencePace | None" = None  # For what is proposed to the drafter.
+    below: "ConfidencePolicy | None" = None  # For what is proposed to the drafter.
 
-    def worth_extending(self, draft: Sequence[Guess]) -> bool:
+    def worth_extending(self, draft: Sequence[DraftToken]) -> bool:
         count = len(draft)
         if count + 1 >= len(self.verify_ms):
             return False
-        survival = math.prod(self.pair.chance(guess.confidence) for guess in draft)
+        survival = math.prod(self.pair.chance(drafted.confidence) for drafted in draft)
         cost = self.draft_ms + self.verify_ms[count + 1] - self.verify_ms[count]
         return bool(survival * self.acceptance * self.token_ms > cost)
 
-    def worth_verifying(self, draft: Sequence[Guess], sequels: Mapping[Path, Guess]) -> list[Row]:
+    def worth_verifying(
+        self, draft: Sequence[DraftToken], sequels: Mapping[Path, DraftToken]
+    ) -> list[Row]:
         """The likeliest rows, as many as pay."""
         rows = rows_for(self.pair, draft, sequels)
         return self._best([row for row in rows if self.branches or not row.path])[1]

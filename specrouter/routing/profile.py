@@ -9,6 +9,9 @@ from specrouter.routing.latency import Latency, Numbers, PassSize
 
 # Hopeful enough that a model nobody has measured gets tried.
 _MODEL_GUESS, _LOOKUP_GUESS = 0.7, 0.3
+# SmolLM2's 135M and 360M lose 0.01 and 0.03 beside the 1.7B. A probe of 32 tokens errs by 0.08, so
+# this guess is worth several.
+_EXCERPT_GUESS, _EXCERPT_WEIGHT = 0.03, 256
 _LOAD_RATE = 0.05  # Follows a busy neighbour within a few steps, each of several passes.
 
 
@@ -19,6 +22,7 @@ class Profile:
     # How slow the whole machine is just now. It keeps idle models comparable with running ones.
     slowdown: float = 1.0
     observed_ms: float = 0.0  # The time of all passes so far: routing's only clock.
+    excerpt_losses: dict[str, Average] = field(default_factory=dict)
 
     @property
     def target(self) -> str:
@@ -33,7 +37,11 @@ class Profile:
         return MODELS if self.is_model(drafter) else drafter
 
     def pass_ms(
-        self, model: str, rows: Numbers | int, context: float = 0, scores: Numbers | float = 0
+        self,
+        model: str,
+        rows: Numbers | int,
+        context: Numbers | float = 0,
+        scores: Numbers | float = 0,
     ) -> Numbers:
         return self.slowdown * self.latencies[model].predict(rows, context, scores)
 
@@ -57,6 +65,10 @@ class Profile:
         return Agreement(
             Average(_MODEL_GUESS if self.is_model(drafter) else _LOOKUP_GUESS, GUESS_WEIGHT)
         )
+
+    def excerpt_loss(self, drafter: str) -> Average:
+        """The acceptance that it loses by reading only the shortest excerpt of a long text."""
+        return self.excerpt_losses.setdefault(drafter, Average(_EXCERPT_GUESS, _EXCERPT_WEIGHT))
 
     def observed(self, drafter: str, verifier: str, band: float) -> Agreement:
         """The pair's record, for adding observations to."""

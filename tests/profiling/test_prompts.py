@@ -41,7 +41,6 @@ FILES = {
         ]
         + [{"conversations": []}, {"conversations": [{"from": "gpt", "value": "No."}]}]
     ),
-    "fenced.csv": "```csv\n" + table([["prompt"], *zip(ASKED)]) + "```",
     "lines.txt": lines({"prompt": text} for text in ASKED),
     "batch.jsonl": lines({"custom_id": "a", "body": {"messages": chat(t)}} for t in ASKED),
     "responses.jsonl": lines({"body": {"model": "m", "user": "u1", "input": t}} for t in ASKED),
@@ -58,10 +57,6 @@ FILES = {
     "listed.json": json.dumps({"name": "mine", "prompts": ASKED}),
     "viewer.json": json.dumps({"features": [{}], "rows": [{"row": {"text": t}} for t in ASKED]}),
     "columns.json": json.dumps({"id": {"0": 1, "1": 2}, "prompt": dict(enumerate(ASKED))}),
-    "index.json": json.dumps({n: {"prompt": text} for n, text in enumerate(ASKED)}),
-    "split.json": json.dumps(
-        {"columns": ["prompt"], "index": [0, 1], "data": [[t] for t in ASKED]}
-    ),
     "commas.csv": table([["id", "Prompt "], *enumerate(ASKED)]),
     "semicolons.csv": "sep=;\n" + table([["id", "User prompt"], *enumerate(ASKED)], ";"),
     "bars.csv": table([["", "question"], *enumerate(ASKED)], "|"),
@@ -78,7 +73,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_every_format_gives_the_same_prompts(tmp_path, name, encoding):
     (tmp_path / name).write_bytes(f"\n{FILES[name]}\n\n".replace("\n", "\r\n").encode(encoding))
     found = [sample.messages for sample in read_prompts(tmp_path / name)]
@@ -93,6 +88,12 @@ def test_every_format_gives_the_same_prompts(tmp_path, name, encoding):
         (b'{"prompt": "a"}\n{"prompt": 7}', "line 2: no prompt here"),
         (b'{"prompt": "a"}\n"caf\xe9"', "line 2: not UTF-8"),
         (b'{"prompt": "a"\n{"prompt": "b"}', "line 1: not valid JSON"),
+        ('"a"'.encode("utf-32"), "not UTF-8 text; save it as UTF-8"),
+        ('"a"'.encode("utf-16-le"), "not UTF-8 text; save it as UTF-8"),
+        (b'\xef\xbb\xbf"a"\n\xe9', "line 2: not UTF-8"),
+        (b'"a"\n"b"\0', "line 2: a NUL character"),
+        (b'"a"\n// b\n"c"', "remove the comment on line 2"),
+        (b'[\n"a",\n]', "remove the comma before the ] on line 3"),
         (b"\n", "holds no prompts"),
     ],
 )
@@ -102,9 +103,8 @@ def test_a_file_that_cannot_be_read_names_the_line(tmp_path, data, message):
         read_prompts(tmp_path / "prompts.jsonl")
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-be", "utf-32-be"])
-def test_the_other_byte_order_opens_too(tmp_path, encoding):
-    (tmp_path / "p.txt").write_bytes("\ufeff天\r".encode(encoding))
+def test_the_other_byte_order_opens_too(tmp_path):
+    (tmp_path / "p.txt").write_bytes("\ufeff天\r".encode("utf-16-be"))
     assert read_prompts(tmp_path / "p.txt")[0].messages[0]["content"] == "天"
 
 
@@ -121,12 +121,13 @@ def test_the_other_byte_order_opens_too(tmp_path, encoding):
         ("p.csv", "Why?\nA, b?\nC", ["Why?", "A, b?", "C"], "no header named prompt"),
         ("p.csv", "id,prompt\n1,\n2,A\n3", ["A"], "skipping 2 in which the user says nothing"),
         ("p.csv", "text,question\nA,B", ["B"], "both question and text, and text is left out"),
-        ("p.tsv", 'id\tprompt\n1\t"Hi" in French?\n2\tA "b"', ['"Hi" in French?', 'A "b"'], ""),
+        ("p.tsv", 'id\tprompt\n2\tA "b"', ['A "b"'], ""),
+        ("p.txt", "May\nid,prompt\n1,A", ["May", "id,prompt", "1,A"], "if line 2 is a table's"),
         ("p.txt", '"Hi", he said\nA, b\nC, d', ['"Hi", he said', "A, b", "C, d"], ""),
         ("p.txt", "Compare text, input, sound\nWhy?", ["Compare text, input, sound", "Why?"], ""),
         ("p.txt", '{"a": 1} as YAML?', ['{"a": 1} as YAML?'], ""),
         ("p", "[INST] Hi [/INST]", ["[INST] Hi [/INST]"], ""),
-        ("p.txt", "1\tA\n2\tB", ["1\tA", "2\tB"], "has tabs but no column named prompt"),
+        ("p.txt", "1\tA\n2\tB", ["1\tA", "2\tB"], "each line is a prompt"),
         ("p.txt", "Fix:\nhe go\n\nWhy?", ["Fix:", "he go", "Why?"], "each line is a prompt"),
         ("p.jsonl", '{"prompt": ""}\n{"prompt": "A"}\n{"prompt": null}', ["A"], "from line 1"),
         ("p.jsonl", '{"instruction": "Say:", "input": "A"}', ["Say:\n\nA"], ""),
@@ -164,8 +165,11 @@ def test_a_file_gives_its_prompts_and_any_doubt(tmp_path, caplog, name, text, pr
         ("p.csv", "id,prompt\n", "holds no prompts"),
         ("p.csv", "", "holds no prompts"),
         ("p.json", '{"train": ["A"], "test": ["B"]}', "several lists, 'train' and 'test'"),
+        ("p.json", '[{"from": "Kunde", "value": "A"}]', "no prompts: the role 'kunde' is unknown"),
         ("p.json", "[" * 100_000, "too deep"),
         ("p.txt", '{"prompt": "A"}\n{"prompt": B}', "line 2: not valid JSON"),
+        ("p.tsv", 'id\tprompt\n1\t"Hi" in French?', "line 2: its quotes do not pair up"),
+        ("p.csv", "```csv\nprompt\nA\n```", "begins with ```"),
         ("p.xlsx", "PK", "xlsx files are not read; save it as CSV"),
     ],
     ids=lambda value: value[:20],

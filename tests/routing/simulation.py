@@ -4,10 +4,6 @@ import random
 from dataclasses import dataclass, field
 
 from specrouter.routing.agreement import Agreement, Average
-from specrouter.routing.cost import Load
-from specrouter.routing.history import History
-from specrouter.routing.latency import PassSize
-from specrouter.routing.planner import Planner, Situation
 from specrouter.routing.profile import Profile
 from tests import tiny
 
@@ -17,7 +13,14 @@ class World:
     costs: dict  # By model, cheapest first: (one row, each row once arithmetic is the limit)
     acceptance: dict  # By pair
     offers: float = 0.5
+    context_share: float = 0  # Of a model's pass of one row, for each position that it reads.
     rng: random.Random = field(default_factory=lambda: random.Random(0))
+
+    def latency(self, model):
+        latency = tiny.latency(*self.costs[model])
+        latency.per_context = self.context_share * self.costs[model][0]
+        latency.per_score = latency.per_context / 5
+        return latency
 
     def profile(self):
         """One that knows the truth."""
@@ -27,9 +30,9 @@ class World:
             )
             for pair, alpha in self.acceptance.items()
         }
-        return Profile({name: tiny.latency(*cost) for name, cost in self.costs.items()}, pairs)
+        return Profile({name: self.latency(name) for name in self.costs}, pairs)
 
-    def step(self, chain, lengths, on_pass, on_verdict=lambda pair, outcomes: None):
+    def step(self, chain, lengths, on_pass):
         """Returns the tokens made."""
 
         def verify(level, room):
@@ -38,8 +41,6 @@ class World:
             outcomes = []
             while len(outcomes) < drafted and all(outcomes):
                 outcomes.append(self.rng.random() < self.acceptance[chain[level - 1], chain[level]])
-            if outcomes:
-                on_verdict(chain[level - 1 : level + 1], outcomes)
             return sum(outcomes) + 1
 
         def propose(level, most):
@@ -60,37 +61,3 @@ class World:
 
         tokens = sum(self.step(plan.chain, plan.lengths, count) for _ in range(steps))
         return sum(n * float(profile.pass_ms(*key)) for key, n in passes.items()) / tokens
-
-
-class Traffic:
-    """Requests of 40 steps, planned live. The planner knows only what it has observed."""
-
-    def __init__(self, world):
-        self.world = world
-        self.planner = Planner(world.profile(), "fixed", lookups=["ngram"])
-        self.requests = 1
-
-    def run(self, steps):
-        """Returns the chain of each step."""
-        profile, chains = self.planner.profile, []
-        lags = dict.fromkeys(list(self.world.costs)[:-1], 1)
-
-        def on_pass(model, rows):
-            truth = tiny.latency(*self.world.costs[model]).predict(rows * self.requests)
-            noise = self.world.rng.uniform(0.85, 1.15)
-            profile.observe_pass(model, PassSize(rows * self.requests), float(truth) * noise)
-
-        def on_verdict(pair, accepted):
-            record, outcomes = profile.observed(*pair, 0.0), [(0.5, a) for a in accepted]
-            if pair[1] == profile.target:
-                history.observe(self.planner.profile.kind(pair[0]), record, outcomes)
-            record.observe(True, outcomes)
-
-        for step in range(steps):
-            if step % 40 == 0:
-                history = History()
-            [plan] = self.planner.plan([Situation(history=history, lags=lags)], Load(self.requests))
-            history.fade()
-            self.world.step(plan.chain, plan.lengths, on_pass, on_verdict)
-            chains.append(plan.chain)
-        return chains

@@ -7,10 +7,11 @@ import pytest
 from specrouter.routing.agreement import Agreement, Average
 from specrouter.routing.cost import MAX_LENGTH, Costs, Load
 from specrouter.routing.history import MODELS, History
-from specrouter.routing.lengths import ConfidencePace, dsde_length
+from specrouter.routing.lengths import ConfidencePolicy, dsde_length, rows_for
 from specrouter.routing.planner import Planner, Situation
 from specrouter.sampling.rules import Proposal
-from tests.routing.simulation import Traffic, World
+from tests.routing.simulation import World
+from tests.routing.traffic import Traffic
 
 ALONE, SMALL, MIDDLE = ("big",), ("small", "big"), ("middle", "big")
 LAGS = {"small": 1, "middle": 1}
@@ -23,6 +24,11 @@ def usual():
         | {("ngram", name): 0.0 for name in ("small", "middle", "big")},
         offers=0,
     )
+
+
+@pytest.fixture(params=["confidence", "fixed"])
+def traffic(request):
+    return Traffic(usual(), request.param)
 
 
 def random_world(seed):
@@ -62,45 +68,42 @@ def test_three_levels_are_chosen_when_they_are_best():
     assert plan(world).chain == ("small", "middle", "big")
 
 
-def test_a_steady_world_does_not_make_the_plan_flap():
+@pytest.mark.parametrize("policy", ["confidence", "fixed"])
+def test_a_steady_world_does_not_make_the_plan_flap(policy):
     world = usual()
     world.costs["middle"], world.acceptance[MIDDLE] = (5.2, 0.5), 0.75
-    chains = Traffic(world).run(400)
+    chains = Traffic(world, policy).run(400)
     assert sum(a != b for a, b in pairwise(chains)) <= 20
 
 
-def test_a_drafter_that_stops_agreeing_is_replaced():
-    traffic = Traffic(usual())
+def test_a_drafter_that_stops_agreeing_is_replaced(traffic):
     assert traffic.run(100).count(SMALL) > 90
     traffic.world.acceptance |= {SMALL: 0.1, ("small", "middle"): 0.1}
-    traffic.run(400)
-    assert traffic.run(100).count(MIDDLE) > 90
+    traffic.run(200)
+    assert [chain[-2:] for chain in traffic.run(300)].count(MIDDLE) > 270
+    assert traffic.run(100).count(MIDDLE) > 90  # It is tried below the middle model, and dropped.
 
 
-def test_speculation_goes_off_when_no_drafter_agrees():
-    traffic = Traffic(usual())
+def test_speculation_goes_off_when_no_drafter_agrees(traffic):
     traffic.world.acceptance |= {SMALL: 0, MIDDLE: 0}
     traffic.run(400)
     assert traffic.run(200).count(ALONE) > 180
 
 
-def test_a_drafter_that_becomes_slow_is_replaced():
-    traffic = Traffic(usual())
+def test_a_drafter_that_becomes_slow_is_replaced(traffic):
     traffic.world.costs["small"] = (60, 6)
     traffic.run(40)
     assert traffic.run(100).count(MIDDLE) > 90
 
 
-def test_speculation_goes_off_under_load_and_comes_back_at_once():
-    traffic = Traffic(usual())
+def test_speculation_goes_off_under_load_and_comes_back_at_once(traffic):
     traffic.requests = 32
     assert set(traffic.run(50)) == {ALONE}
     traffic.requests = 1
     assert traffic.run(1) == [SMALL]
 
 
-def test_a_slower_machine_changes_predictions_but_not_the_plan():
-    traffic = Traffic(usual())
+def test_a_slower_machine_changes_predictions_but_not_the_plan(traffic):
     before = traffic.planner.rank(0.0, Load())[0].ms_per_token
     traffic.world.costs = {name: (2 * a, 2 * b) for name, (a, b) in traffic.world.costs.items()}
     assert traffic.run(100).count(SMALL) > 90
@@ -148,32 +151,40 @@ def test_the_cap_holds_a_long_draft_to_the_mean_of_its_batch():
     assert capped[0] < free[0]
 
 
-def verified(pace, draft, sequels=None):
-    return {row[1:] for row in pace.worth_verifying(draft, sequels or {})}
+def verified(policy, draft, sequels=None):
+    return {row[1:] for row in policy.worth_verifying(draft, sequels or {})}
 
 
 def test_confidence_extends_a_sure_draft_and_trims_a_doubtful_one():
     verify_ms = np.maximum(100, 25 * np.arange(1.0, MAX_LENGTH + 2))
-    pace = ConfidencePace(Agreement(Average(0.75, 1)), 0.75, 50, 5, verify_ms)
+    policy = ConfidencePolicy(Agreement(Average(0.75, 1)), 0.75, 50, 5, verify_ms)
     sure, unsure = Proposal(1, 0.99), Proposal(1, 0.3)
-    assert pace.worth_extending([sure] * 6)
-    assert not pace.worth_extending([unsure] * 2)
-    assert verified(pace, [*[sure] * 5, unsure, sure]) == {(place, ()) for place in range(5)}
+    assert policy.worth_extending([sure] * 6)
+    assert not policy.worth_extending([unsure] * 2)
+    assert verified(policy, [*[sure] * 5, unsure, sure]) == {(place, ()) for place in range(5)}
     torn = Proposal(1, 0.5, runners_up=((7, 0.4), (8, 0.05)))
-    assert verified(pace, [sure, torn, unsure]) == {(0, ()), (1, ()), (1, (7,))}
+    assert verified(policy, [sure, torn, unsure]) == {(0, ()), (1, ()), (1, (7,))}
 
 
 def test_a_runner_up_is_drafted_on_from_only_where_rows_are_free():
-    def pace(free):
+    def policy(free):
         verify_ms = np.maximum(100, 100 / free * np.arange(1.0, MAX_LENGTH + 2))
-        return ConfidencePace(Agreement(Average(0.75, 1)), 0.75, 50, 5, verify_ms, growth_ms=5)
+        return ConfidencePolicy(Agreement(Average(0.75, 1)), 0.75, 50, 5, verify_ms, growth_ms=5)
 
     sure, torn = Proposal(9, 0.99), Proposal(1, 0.5, runners_up=((7, 0.45),))
     for free, ends in ((3, []), (8, [(0, (7,))])):
-        rows = pace(free).worth_verifying([torn], {})
-        assert [row[1:] for row in pace(free).worth_growing(rows, 1, ())] == ends
+        rows = policy(free).worth_verifying([torn], {})
+        assert [row[1:] for row in policy(free).worth_growing(rows, 1, ())] == ends
     sequels = {(0, (7,)): sure, (0, (7, 9)): sure}
-    assert verified(pace(8), [torn], sequels) == {(0, ()), (0, (7,)), (0, (7, 9)), (0, (7, 9, 9))}
+    assert verified(policy(8), [torn], sequels) == {(0, ()), (0, (7,)), (0, (7, 9)), (0, (7, 9, 9))}
+
+
+@pytest.mark.parametrize("confidence", [1.0, 1 + 1e-7])
+def test_a_confidence_that_rounds_to_one_leaves_runners_up_a_finite_chance(confidence):
+    pair = Agreement(Average(0.75, 1))
+    draft = [Proposal(1, confidence, runners_up=((7, 1.0), (8, 0.0)))]
+    accepted = pair.chance(1.0)
+    assert [row.chance for row in rows_for(pair, draft, {})] == [accepted, 1 - accepted, 0]
 
 
 def test_dsde_is_long_only_while_divergence_is_small_and_steady():
