@@ -28,7 +28,9 @@ class BusyError(EngineError):
 
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    is_heading = line.endswith(":")  # As with the checks of a model's config.
+    return f"{line} {first_line(error.__cause__)}" if is_heading and error.__cause__ else line
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,6 +1,5 @@
 """Finding the files that ship with the package, and reading and writing the user's."""
 
-import json
 import os
 from pathlib import Path
 
@@ -21,14 +20,19 @@ def read_text(path: Path) -> str:
 
 
 def decoded(data: bytes, name: str, first_line: int = 1) -> str:
-    """UTF-8, 16 or 32 as text with plain line feeds. A code page could only be guessed."""
+    """UTF-8, or UTF-16 with its byte-order mark, as text with plain line feeds."""
+    import webencodings  # `make test-gpu` runs without it.
+
     try:
-        text = data.decode(json.detect_encoding(data))
+        text: str = webencodings.decode(data, webencodings.UTF8, "strict")[0]
     except UnicodeDecodeError as error:
-        line = first_line + data.count(b"\n", 0, error.start)
+        line = first_line + error.object.count(b"\n", 0, error.start)
         raise SetupError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from error
     if "\0" in text:
-        raise SetupError(f"{name} is not UTF-8 text; save it as UTF-8")
+        line = first_line + text.count("\n", 0, text.index("\0"))
+        raise SetupError(
+            f"{name}, line {line}: a NUL character, so not UTF-8 text; save it as UTF-8 with none"
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

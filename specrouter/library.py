@@ -10,16 +10,17 @@ from typing import Any, Self
 
 from specrouter.backends.opening import open_pool
 from specrouter.engine.assembly import assemble
-from specrouter.engine.door import Door
+from specrouter.engine.control import EngineControl
 from specrouter.engine.loop import Engine
 from specrouter.engine.options import Options
 from specrouter.engine.policy import parse_speculation
 from specrouter.engine.reports import ChainReport, ProfileReport
 from specrouter.engine.request import Output, Request
-from specrouter.errors import SpecRouterError
+from specrouter.errors import SetupError, SpecRouterError
 from specrouter.intake.checks import Prompt, build_request
 from specrouter.intake.sampling import check_defaults, sampling_defaults
 from specrouter.kv.cache import KvCache
+from specrouter.kv.disk.folder import Folder
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import PoolSpec, choose_pool, with_quantization
 from specrouter.profiling.calibration import starting_profile
@@ -33,10 +34,26 @@ def load_pool(spec: PoolSpec, options: Options) -> Pool:
         instruction_set=options.instruction_set,
         max_model_len=options.max_model_len,
         kv_memory=options.kv_memory,
+        kv_dtype=options.kv_dtype,
         chat_template=options.chat_template,
         memo=options.memo,
         hub_kernels=options.hub_kernels,
     )
+
+
+def open_cache(pool: Pool, options: Options) -> KvCache:
+    cache = KvCache.of(pool)
+    if options.disk_cache:
+        if (backend := pool.models[pool.target].executor.backend) != "native":
+            raise SetupError(
+                f"--disk-cache needs the native back end, but {pool.target} runs on {backend}; "
+                "leave it out, or use --backend native"
+            )
+        from specrouter.backends.native.saving import kv_bytes
+
+        folder = Folder(options.prefixes, options.disk_cache)
+        cache.extend_to_disk(kv_bytes(pool, options.instruction_set, options.memo), folder)
+    return cache
 
 
 class SpecRouter:
@@ -69,7 +86,7 @@ class SpecRouter:
             self.options.profile,
             self.options.memo,
         )
-        cache = KvCache.of(self.pool)
+        cache = open_cache(self.pool, self.options)
         self.engine = Engine(assemble(self.pool, cache, profile, self.options))
         self._closer = weakref.finalize(self, self.engine.close)
 
@@ -87,15 +104,15 @@ class SpecRouter:
     def pin(self, speculation: object) -> None:
         """Pins a chain, turns speculation "off" or returns to "auto", from the next step on."""
         pin = parse_speculation(speculation, self.pool)
-        self.engine.call(lambda door: door.steer(replace(door.policy, pin=pin))).result()
+        self.engine.call(lambda control: control.steer(replace(control.policy, pin=pin))).result()
 
     def chain(self) -> ChainReport:
         """The active chain and the candidates, as `GET /admin/chain` gives them."""
-        return self.engine.call(Door.chain).result()
+        return self.engine.call(EngineControl.chain).result()
 
     def profile(self) -> ProfileReport:
         """Latencies and agreement, as `GET /admin/profile` gives them."""
-        return self.engine.call(Door.profile).result()
+        return self.engine.call(EngineControl.profile).result()
 
     def close(self) -> None:
         self._closer()

@@ -35,14 +35,14 @@ class Activity:
         self.band, self.load = band, load._replace(other_rows=0)
         if load.other_rows:
             return
-        rows = step.tree.rows
-        if step.drafted and not rows:
+        rows = step.result.tree.rows
+        if step.result.tree.size and not rows:
             pair = self._profile.agreement(step.chain[-2], step.chain[-1], band)
-            rows = [row for row in rows_for(pair, step.tree.draft, {}) if not row.path]
+            rows = [row for row in rows_for(pair, step.result.tree.draft, {}) if not row.path]
         expected = 1 + sum(row.chance for row in rows)
         ms, predicted_ms = meter.spent_ms / load.requests, meter.predicted_ms / load.requests
         self._records.append(
-            _Record(step.chain, planned, ms, len(step.chosen), predicted_ms, expected)
+            _Record(step.chain, planned, ms, len(step.result.chosen), predicted_ms, expected)
         )
 
     def planned_chain(self) -> Chain | None:

@@ -24,7 +24,7 @@ def assemble(pool: Pool, cache: KvCache, profile: Profile, options: Options) -> 
     planner = Planner(profile, policy, options.batch_cap, options.branches, STANDING, pool.heads)
     meter, failures = Meter(profile), Failures(pool, cache)
     prober = Prober(pool, cache, profile, meter.timed)
-    assigner = Assigner(pool, planner, failures.is_banned, prober.abandon)
+    assigner = Assigner(pool, planner, failures, prober.abandon)
     queue = Queue(pool.target, cache, options.max_running)
     archive = Archive() if options.archive else None
     return Scheduler(

@@ -11,7 +11,7 @@ from specrouter.routing.latency import ROWS
 from specrouter.routing.profile import Profile
 
 # The lesser of a time and a number of the streams' own passes. While one request's stream waits
-# on another's work, that keeps its longest gap under five times its usual one. Otherwise the
+# on another's work, that keeps its longest gap to several times its usual one. Otherwise the
 # limit is only how long a new request may wait for the round under way.
 _SHARED_MS, _SHARED_PASSES = 500, 2.5
 _ALONE_MS, _ALONE_PASSES = 2000, 32
@@ -44,8 +44,9 @@ class Budget:
 
         None, if another transcript is computing the same page: this one will share it instead.
         """
-        most, done = transcript.lag(drafter), transcript.computed[drafter]
-        page = transcript.shareable(drafter, done)
+        page = transcript.state(drafter).next_page()
+        _, length, most = transcript.view(drafter)
+        done = length - most
         if self.ms <= 0 or (drafter, page) in self._under_way:
             return 0
         if page:

@@ -2,6 +2,8 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from specrouter.engine.generation import Generation
 from specrouter.errors import EngineError, SpecRouterError, first_line, is_out_of_memory
@@ -40,28 +42,48 @@ class Failures:
         if self._rounds % _PARDON_EVERY == 0:
             self._strikes.clear()
 
+    @contextmanager
+    def contained(self, generation: Generation) -> Iterator[None]:
+        """For work on one request between passes. An error ends that request, and no other."""
+        try:
+            yield
+        except Exception as error:
+            if generation.finished:  # Nobody is left to tell, so the fault is the engine's.
+                raise
+            self._end(generation, error)
+
+    def drop(self, generation: Generation, drafter: str, error: Exception) -> None:
+        """The request goes on without the drafter."""
+        log.warning("Drafter %s drops out of a request: %s", drafter, first_line(error))
+        generation.failed_drafters.add(drafter)
+
     def recover(self, generation: Generation, call: Call | None, error: Exception) -> None:
         """A request goes on without a drafter that failed. Any other failure is its own end."""
         if isinstance(error, Strained):
             generation.transcript.restart_step()
         elif isinstance(error, SpecRouterError):
-            generation.fail(error)
+            self._end(generation, error)
         elif call and call.model != self._pool.target:
-            log.warning("Drafter %s drops out of a request: %s", call.model, first_line(error))
+            self.drop(generation, call.model, error)
             self._failed.add(call.model)
-            generation.failed_drafters.add(call.model)
             generation.transcript.restart_step()
         else:
-            log.error("A request failed", exc_info=error)
-            generation.fail(EngineError(f"generation failed: {first_line(error)}"))
+            self._end(generation, error)
             self._check_target()
+
+    @staticmethod
+    def _end(generation: Generation, error: Exception) -> None:
+        if not isinstance(error, SpecRouterError):
+            log.error("A request failed", exc_info=error)
+            error = EngineError(f"generation failed: {first_line(error)}")
+        generation.fail(error)
 
     def _check_target(self) -> None:
         """A target that cannot even compute one token has lost its device: the engine must stop."""
         transcript, target = Transcript(self._cache, [0], None), self._pool.target
         try:
             if transcript.reserve([target], 1):
-                float(self._pool.models[target].forward([transcript.span(target, 1, 1)]).max())
+                float(self._pool.models[target].forward(transcript.target.spans(1, 1)).max())
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

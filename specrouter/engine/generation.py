@@ -11,7 +11,7 @@ from specrouter.engine.text import TextStream
 from specrouter.errors import SpecRouterError
 from specrouter.kv.transcript import Transcript
 from specrouter.models.pool import Pool
-from specrouter.profiling.probe import Specimen
+from specrouter.profiling.specimen import Specimen
 from specrouter.routing.agreement import band
 from specrouter.routing.history import History
 from specrouter.routing.profile import Profile
@@ -20,9 +20,10 @@ from specrouter.sampling.logprobs import Logprob
 from specrouter.sampling.rules import make_rule
 from specrouter.sampling.sampler import Sampler
 from specrouter.speculation.drafters.archive import Archive
-from specrouter.speculation.drafters.drafter import Brief, Drafter
+from specrouter.speculation.drafters.drafter import Drafter, DrafterInputs
 from specrouter.speculation.drafters.roster import begin_drafters
 from specrouter.speculation.driver import Call, Work
+from specrouter.speculation.hints import Hints
 from specrouter.speculation.step import Step
 from specrouter.speculation.verdict import judge
 
@@ -51,11 +52,10 @@ class Generation:
         self.prefilled = 0  # Rows of the prompt that the target computed: the rest were cached.
         self.unreported_ms = 0.0  # Its share of the passes since its last step.
         self._listener = listener
-        self._text = TextStream(pool.tokenizer, request)
         self._tally = Tally()
         self._scored: list[Logprob] | None = None if request.prompt_logprobs is None else []
 
-    # These two are made when first needed: a request may bring hundreds of choices at once.
+    # These are made when first needed: a request may bring hundreds of choices at once.
 
     @cached_property
     def chooser(self) -> Chooser:
@@ -64,10 +64,20 @@ class Generation:
         return Chooser(sampler, make_rule(self._pool.spec.rule, r.sampling, r.choice), r.logprobs)
 
     @cached_property
+    def hints(self) -> Hints:
+        return Hints(self.transcript)
+
+    @cached_property
     def drafters(self) -> dict[str, Drafter]:
         r = self.request
-        brief = Brief(self.transcript, self.chooser.sampler, r.prompt, r.prediction, self._archive)
-        return begin_drafters(self._pool, brief)
+        inputs = DrafterInputs(
+            self.transcript, self.chooser.sampler, r.prompt, r.prediction, self._archive
+        )
+        return begin_drafters(self._pool, inputs)
+
+    @cached_property
+    def _text(self) -> TextStream:
+        return TextStream(self._pool.tokenizer, self.request)
 
     @property
     def finished(self) -> bool:
@@ -76,11 +86,11 @@ class Generation:
     @property
     def owners(self) -> tuple[str, object]:
         """The API key and the request among which the engine is shared."""
-        return self.request.scope, self.request.family or self.request
+        return self.request.client, self.request.family or self.request
 
     @property
     def is_streaming(self) -> bool:
-        return self.produced > 0 and self.transcript.computed[self._pool.target] > 0
+        return self.produced > 0 and self.transcript.target.computed > 0
 
     @property
     def produced(self) -> int:
@@ -98,7 +108,12 @@ class Generation:
     def specimen(self) -> Specimen:
         r, transcript = self.request, self.transcript
         return Specimen(
-            transcript.tokens, len(r.prompt), r.sampling, r.end_tokens, r.choice, transcript.scope
+            transcript.tokens,
+            len(r.prompt),
+            r.sampling,
+            r.end_tokens,
+            r.choice,
+            transcript.text.scope,
         )
 
     def score(self, target: str, end: int) -> Work[None]:
@@ -113,9 +128,11 @@ class Generation:
         """Adds a step's verdicts to the profile and to this request's history."""
         target = profile.target
         offers = {name: drafter.accept() for name, drafter in self.drafters.items()}
-        unpaid = [judge((n, target), o, step.chosen) for n, o in offers.items() if o is not None]
+        unpaid = [
+            judge((n, target), o, step.result.chosen) for n, o in offers.items() if o is not None
+        ]
         for verdict in unpaid:
-            verified = step.drafted if step.chain[-2:-1] == (verdict.drafter,) else 0
+            verified = step.result.tree.size if step.chain[-2:-1] == (verdict.drafter,) else 0
             accepted = sum(agreed for _, agreed in verdict.outcomes)
             self._tally.offers_accepted[verdict.drafter] += accepted
             judged = max(verified, len(verdict.outcomes))
@@ -136,9 +153,9 @@ class Generation:
         """Makes the step's tokens final, sends those before any stop, and counts them."""
         request, before = self.request, self.produced
         self.transcript.commit()
-        self.chooser.settle(self.transcript.tokens)
+        self.chooser.commit(self.transcript.tokens)
         parts, tokens, reason = [], [], None
-        for proposal in step.chosen:
+        for proposal in step.result.chosen:
             tokens.append(proposal.token)
             ends = tokens[-1] in request.end_tokens
             may_stop = before + len(tokens) >= request.sampling.min_tokens
@@ -148,11 +165,11 @@ class Generation:
                 break
         if before:
             self._tally.chains[step.chain] += 1
-        if step.drafted:
-            self._tally.drafted += step.drafted
-            self._tally.rejections += step.rejected
-            self._tally.accepted[min(step.accepted, len(tokens))] += 1
-        logprobs = [p.logprob for p in step.chosen[: len(tokens)] if p.logprob]
+        if step.result.tree.size:
+            self._tally.drafted += step.result.tree.size
+            self._tally.rejections += step.result.rejected
+            self._tally.accepted[min(step.result.accepted, len(tokens))] += 1
+        logprobs = [p.logprob for p in step.result.chosen[: len(tokens)] if p.logprob]
         output = Output(
             "".join(text for _, text in parts), tokens, logprobs=logprobs, proposers=parts
         )

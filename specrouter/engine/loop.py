@@ -9,7 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from specrouter.engine.door import Door
+from specrouter.engine.control import EngineControl
 from specrouter.engine.generation import Listener
 from specrouter.engine.request import Output, Request
 from specrouter.engine.scheduler import Scheduler
@@ -27,7 +27,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler) -> None:
         self.failure: Future[EngineError] = Future()  # Set if the engine stops by itself.
         self._scheduler = scheduler
-        self._door = Door(scheduler)
+        self._control = EngineControl(scheduler)
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock = threading.RLock()  # Nothing enters the inbox once `_stopped` is set.
         self._stopped: EngineError | None = None
@@ -75,14 +75,14 @@ class Engine:
             if live := {request for request in requests if self._listeners.pop(request, None)}:
                 self._post(lambda: self._scheduler.cancel(live))
 
-    def call(self, function: Callable[[Door], T]) -> Future[T]:
+    def call(self, function: Callable[[EngineControl], T]) -> Future[T]:
         """Runs a function on the engine's thread, between two rounds."""
         future: Future[T] = Future()
 
         def run() -> None:
             with suppress(InvalidStateError):
                 try:
-                    future.set_result(function(self._door))
+                    future.set_result(function(self._control))
                 except Exception as error:
                     future.set_exception(error)
 
@@ -149,6 +149,8 @@ class Engine:
     def _run(self) -> None:
         try:
             self._serve()
+            self._round = None
+            self._scheduler.close()
         except Exception as error:
             log.exception("The engine stopped")
             self._fail(EngineError(f"the engine stopped: {first_line(error)}"))

@@ -8,7 +8,7 @@ from specrouter.engine.request import Output, Request
 from specrouter.errors import SpecRouterError
 from specrouter.kv.cache import KvCache
 from specrouter.models.pool import Pool
-from specrouter.profiling.probe import Specimen
+from specrouter.profiling.specimen import Specimen
 from specrouter.routing.profile import Profile
 
 

@@ -1,11 +1,31 @@
-"""The requests in the engine, and the one place where the schedule's grants take effect."""
+"""The requests in the engine, and the one place where places and rows are granted."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from specrouter.engine.budget import Budget
+from specrouter.engine.fair_share import Claim, Demand, admit, sent_back, share_rows
 from specrouter.engine.generation import Generation
-from specrouter.engine.schedule import Claim, schedule, sent_back
 from specrouter.kv.cache import KvCache
+from specrouter.kv.pages import PagePool
+from specrouter.kv.transcript import Transcript
+
+
+@dataclass(slots=True)
+class _TargetPages:
+    transcript: Transcript
+    pool: PagePool
+
+    @property
+    def count(self) -> int:
+        return self.transcript.text.pages
+
+    def cached(self, index: int) -> int | None:
+        text = self.transcript.text
+        return self.pool.find(text.digest(index)) if index < text.reusable_pages else None
+
+    def found(self) -> list[int]:
+        return self.transcript.target.resumable()[0]
 
 
 class Queue:
@@ -13,8 +33,8 @@ class Queue:
         self.running: list[Generation] = []  # The best placed first.
         self.preemptions = 0
         self._target = target
-        self._pages = cache.pools[target].size
-        self._bound = cache.near[target].bound if target in cache.near else None
+        self._pool = cache.pools[target]
+        self._limits = cache.local[target].limits if target in cache.local else None
         self._max_running = max_running
         self._all: list[Generation] = []
 
@@ -33,54 +53,57 @@ class Queue:
         `make_room` frees the pages that anything outside the queue holds.
         """
         for generation in self.running:
-            generation.transcript.adopt_prefix()
-        before = set(self.running)
-        claims = [self._claim(g, g in before, budget) for g in self._all]
-        near = self._bound.pages if self._bound else 0
-        grants = schedule(claims, self._pages, self._max_running, budget.ms, near)
-        rows = {self._all[index]: count for index, count in grants.rows.items()}
-        self.running, budget.ms = list(rows), grants.spare_ms
+            generation.transcript.resume()
+        before, local = set(self.running), self._limits.pages if self._limits else 0
+        admitted = admit(self._claims(), self._pool.size, self._max_running, local)
+        self.running = [self._all[index] for index in admitted]
 
-        for generation in before - rows.keys():
+        for generation in before.difference(self.running):
             generation.transcript.release()
             self.preemptions += 1
         # Cached pages are all claimed before any is taken to be written over.
-        for generation in rows.keys() - before:
-            if not generation.transcript.promise(self._target):
+        for generation in (g for g in self.running if g not in before):
+            if not generation.transcript.target.promise():
                 make_room()
-            generation.transcript.adopt_prefix()
-        for transcript in (generation.transcript for generation in rows):
+            generation.transcript.resume()
+        for transcript in (generation.transcript for generation in self.running):
             if not transcript.reserve([self._target], len(transcript.tokens)):
                 make_room()
                 reserved = transcript.reserve([self._target], len(transcript.tokens))
-                assert reserved, "the schedule granted pages that do not exist"
-        # What was just given back may have let a prompt skip further than its claim said.
-        return {g: min(count, g.transcript.lag(self._target)) for g, count in rows.items()}
+                assert reserved, "a request was admitted to pages that do not exist"
+        rows, budget.ms = share_rows([self._demand(g, budget) for g in self.running], budget.ms)
+        return dict(zip(self.running, rows, strict=True))
 
     def sweep(self) -> list[Generation]:
         """Forgets the requests that have ended, and returns them."""
         ended = [generation for generation in self._all if generation.finished]
-        running = set(self.running)
-        for generation in running.intersection(ended):
-            queue = [Claim(*g.owners, g in running, (), 0, 0, 0) for g in self._all]
-            self._all = [self._all[i] for i in sent_back(queue, self._all.index(generation))]
+        for generation in set(self.running).intersection(ended):
+            order = sent_back(self._claims(), self._all.index(generation))
+            self._all = [self._all[index] for index in order]
         if ended:
             self._all = [generation for generation in self._all if not generation.finished]
             self.running = [generation for generation in self.running if not generation.finished]
         return ended
 
-    def _claim(self, generation: Generation, running: bool, budget: Budget) -> Claim:
-        transcript = generation.transcript
-        pages, computed = transcript.resumable(self._target)
-        rows, scoring = len(transcript.tokens) - computed, generation.unscored > 0
-        return Claim(
+    def _claims(self) -> list[Claim]:
+        running, limits = set(self.running), self._limits
+        return [
+            Claim(
+                *generation.owners,
+                generation in running,
+                _TargetPages(generation.transcript, self._pool),
+                limits.needs(generation.transcript.text.pages) if limits else 0,
+            )
+            for generation in self._all
+        ]
+
+    def _demand(self, generation: Generation, budget: Budget) -> Demand:
+        state, scoring = generation.transcript.target, generation.unscored > 0
+        rows = len(generation.transcript.tokens) - state.computed
+        return Demand(
             *generation.owners,
-            running,
-            pages,
-            transcript.pages_needed - len(pages),
             rows - scoring,  # The last row scores no token of the prompt.
-            budget.row_ms(computed, rows, scoring),
+            budget.row_ms(state.computed, rows, scoring),
             streaming=rows == 1 and generation.produced > 0,
-            next_page=transcript.shareable(self._target, computed),
-            near=self._bound.needs(transcript.pages_needed) if self._bound else 0,
+            next_page=state.next_page(),
         )

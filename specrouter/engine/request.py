@@ -55,6 +55,7 @@ class Request:
     prompt_logprobs: int | None = None  # The same for the prompt's tokens.
     choice: int = 0  # Which of a prompt's `n` choices this is. Each has its own noise.
     scope: str = ""  # Cached prefixes are shared only within a scope.
+    client: str = ""  # Stands for its API key. Clients take turns, whatever scopes they use.
     family: str | None = None  # Names the call that this is one of several choices of.
     ticket: float = 0.0  # In [0, 1). The request speculates if this is below the rollout's share.
     name: str = ""  # For logs.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from specrouter.engine.activity import Activity
-from specrouter.engine.assigner import Assigner
+from specrouter.engine.assigner import Assigner, Assignment
 from specrouter.engine.events import Chore, Observer, Stepped
 from specrouter.engine.failures import Failures
 from specrouter.engine.generation import Generation, Listener
@@ -11,8 +11,8 @@ from specrouter.engine.options import Options
 from specrouter.engine.policy import Policy
 from specrouter.engine.queue import Queue
 from specrouter.engine.request import Output, Request
-from specrouter.kv.bridged import open_transcript
 from specrouter.kv.cache import KvCache
+from specrouter.kv.transcript import Transcript
 from specrouter.models.pool import Pool
 from specrouter.profiling.meter import Meter
 from specrouter.profiling.probe import Prober
@@ -51,13 +51,13 @@ class Scheduler:
         # A cached page has no logits to score, and an audit must not take the answer's own pages.
         if request.prompt_logprobs is not None or request.background:
             scope = None
-        prompt = request.prompt
-        transcript = open_transcript(self.cache, prompt, scope, self.pool.bridges, len(prompt))
+        transcript = Transcript(self.cache, request.prompt, scope)
         generation = Generation(request, listener, transcript, self.pool, self.archive)
         if request.max_tokens or generation.unscored:
             self.queue.add(generation)
         else:
-            generation.finish(Output("", [], "length"))
+            with self.failures.contained(generation):
+                generation.finish(Output("", [], "length"))
             self._sweep(generation)
 
     def cancel(self, requests: set[Request]) -> None:
@@ -65,6 +65,13 @@ class Scheduler:
             if generation.request in requests:
                 generation.end("cancelled")
         self._sweep()
+
+    def close(self) -> None:
+        """The last call. What the requests hold joins the prefix cache, and any disk cache."""
+        self.prober.abandon()
+        for generation in self.queue:
+            generation.transcript.release()
+        self.cache.close()
 
     def run_round(self) -> bool:
         """Runs the target once, and says whether any request came nearer to its end."""
@@ -75,16 +82,8 @@ class Scheduler:
         driver.run(jobs, self.pool.models, self.meter.timed)
         spent = self.profile.observed_ms - began
         for work, job in zip(works, jobs, strict=True):
-            generation = work.generation
-            generation.unreported_ms += self.meter.ms[generation.transcript]
-            if job.error:
-                self.failures.recover(generation, job.call, job.error)
-            elif work.step:
-                self._commit(generation, work.step, load)
-            else:
-                generation.transcript.commit()
-                if not (generation.remaining or generation.unscored):
-                    generation.finish(Output("", [], "length"))
+            with self.failures.contained(work.generation):
+                self._conclude(work, job, load)
         self.failures.end_round()
         self._sweep()
         self.prober.earn(spent)
@@ -93,6 +92,18 @@ class Scheduler:
         return any(
             not job.error or w.generation.finished for w, job in zip(works, jobs, strict=True)
         )
+
+    def _conclude(self, work: Assignment, job: Job, load: Load) -> None:
+        generation = work.generation
+        generation.unreported_ms += self.meter.ms[generation.transcript]
+        if job.error:
+            self.failures.recover(generation, job.call, job.error)
+        elif work.step:
+            self._commit(generation, work.step, load)
+        else:
+            generation.transcript.commit()
+            if not (generation.remaining or generation.unscored):
+                generation.finish(Output("", [], "length"))
 
     def _commit(self, generation: Generation, step: Step, load: Load) -> None:
         wish = self.policy.decide(generation.request, self.pool.target)
@@ -105,7 +116,7 @@ class Scheduler:
         if generation.request.background:
             return
         # An answer with speculation off is a baseline: kept, it would flatter the other arm.
-        scope = generation.transcript.scope
+        scope = generation.transcript.text.scope
         if self.archive and generation.finished and scope is not None and not wish.is_off:
             self.archive.add(scope, generation.transcript.tokens, len(generation.request.prompt))
         if wish.chain is None and self.options.probe and not generation.request.grammar:

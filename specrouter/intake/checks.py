@@ -80,6 +80,7 @@ def check_request(
     include_stop_str_in_output: bool = False,
     skip_special_tokens: bool = True,
     scope: str = "",
+    client: str = "",
     name: str = "",
     user: str | None = None,
     defaults: Mapping[str, float] | None = None,
@@ -109,8 +110,10 @@ def check_request(
     skipped = tokenizer.specials_in("\0".join(stops)) - shown if skip_special_tokens else ()
     stops, stand_ins = with_stand_ins(tokenizer, stops, skipped)
     grammar, warnings = grammar_of(pool, chat or Turn.after(tokenizer, tokens), shapes)
-    own = chat.format.ends if chat else ends
-    ending = pool.source.end_tokens | {i for i in map(tokenizer.id_of, own) if i is not None}
+    end_markers = chat.format.ends if chat else ends
+    ending = pool.source.end_tokens | {
+        i for i in map(tokenizer.id_of, end_markers) if i is not None
+    }
     # Nothing can follow the end of a grammar, so that end is never ignored.
     end_tokens = frozenset(stop_token_ids) | (frozenset() if ignore_eos and not grammar else ending)
     if len(end_tokens) >= vocabulary:
@@ -118,7 +121,9 @@ def check_request(
     return Request(
         prompt=tokens,
         max_tokens=max_tokens,
-        sampling=build_sampling(sampling, defaults or {}, vocabulary),
+        sampling=build_sampling(
+            sampling, defaults or {}, vocabulary, pool.source.suppressed_tokens
+        ),
         end_tokens=end_tokens,
         speculation=None if speculation is None else parse_speculation(speculation, pool),
         prediction=tokenizer.encode(prediction or "", pool.context, False, "prediction"),
@@ -132,6 +137,7 @@ def check_request(
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         scope=scope,
+        client=client,
         name=name,
         ticket=uniform(key_of("user", ascii(user))) if user else secrets.randbits(53) / 2**53,
         warnings=(*(chat.warnings if chat else ()), *warnings),

@@ -52,5 +52,5 @@ def encode_gap(
     separator = next(filter(has, _BEFORE_FILES), "\n")
     parts = [separator + text(f"{file.name}\n{file.text}") for file in gap.others]
     parts += [f"{separator}\n"] * bool(gap.others)
-    parts += (marker + text(own) for marker, own in zip(family, pieces, strict=True))
+    parts += (marker + text(piece) for marker, piece in zip(family, pieces, strict=True))
     return tokenizer.encode("".join(parts), most, add_special_tokens, param)

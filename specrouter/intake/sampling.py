@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any
@@ -24,6 +24,7 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (Real, -2, 2),
     "frequency_penalty": (Real, -2, 2),
     "repetition_penalty": (Real, 0.01, 100),
+    "repeat_last_n": (Integral, -1, 2**31),
     "min_tokens": (Integral, 0, 2**31),
     "seed": (Integral, -(2**63), 2**64),
 }
@@ -32,11 +33,16 @@ SAMPLING_FIELDS = frozenset(field.name for field in fields(Sampling))
 _FROM_CHECKPOINTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _FROM_OPERATORS = (*_FROM_CHECKPOINTS, "presence_penalty", "frequency_penalty")
 _NO_SEED = -1
+_SUPPRESSING_BIAS = -1e9  # Finite, for a grammar that allows nothing else.
 
 
 def build_sampling(
-    settings: Mapping[str, Any], defaults: Mapping[str, float], vocabulary: int
+    settings: Mapping[str, Any],
+    defaults: Mapping[str, float],
+    vocabulary: int,
+    suppressed: Collection[int],
 ) -> Sampling:
+    """The tokens that are `suppressed` get a bias that nothing outweighs."""
     for name in settings.keys() - SAMPLING_FIELDS:
         raise RequestError(f"there is no setting named {name}", name)
     given: dict[str, Any] = dict(defaults) | {k: v for k, v in settings.items() if v is not None}
@@ -49,6 +55,9 @@ def build_sampling(
     check_tokens("logit_bias", list(sampling.logit_bias), vocabulary)
     for bias in sampling.logit_bias.values():
         check_number("logit_bias", bias, Real, -100, 100)
+    if suppressed:
+        biases = {**sampling.logit_bias, **dict.fromkeys(suppressed, _SUPPRESSING_BIAS)}
+        sampling = replace(sampling, logit_bias=biases)
     unseeded = sampling.seed in (None, _NO_SEED)
     return replace(sampling, seed=secrets.randbits(63)) if unseeded else sampling
 

@@ -301,7 +301,7 @@ def test_a_short_request_does_not_wait_behind_heavy_ones(pool, heavy):
     elif heavy == "choices":
         bench.add(*(replace(long, choice=i, family="f") for i in range(200)))
     else:
-        bench.add(*(replace(long, scope="other") for _ in range(20)))
+        bench.add(*(replace(long, client="other", scope=str(n)) for n in range(20)))
     bench.scheduler.run_round()
     bench.add(short := ask(pool, "xyz", max_tokens=3, speculation="off"))
     for _ in range(4):

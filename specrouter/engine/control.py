@@ -17,7 +17,7 @@ class Occupancy(NamedTuple):
     preemptions: int  # So far.
 
 
-class Door:
+class EngineControl:
     def __init__(self, scheduler: Scheduler) -> None:
         self.pool = scheduler.pool
         self.planner = scheduler.assigner.planner
@@ -46,7 +46,9 @@ class Door:
     def occupancy(self) -> Occupancy:
         queue, cache = self._scheduler.queue, self._scheduler.cache
         free = [pool.available / pool.size for pool in cache.pools.values()]
-        used = 1 - min(free + [near.unpromised / near.pages.size for near in cache.near.values()])
+        used = 1 - min(
+            free + [local.unpromised / local.pages.size for local in cache.local.values()]
+        )
         running = len(queue.running)
         return Occupancy(running, len(queue) - running, used, queue.preemptions)
 

@@ -1,20 +1,52 @@
-"""The schedule on its own, with made-up claims and no model."""
+"""The sharing of places and rows on its own, with made-up claims and no model."""
 
 import random
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specrouter.engine.schedule import Claim, schedule, sent_back
+from specrouter.engine.fair_share import Claim, Demand, admit, sent_back, share_rows
 
 PAGES, PAGE = 24, 4
 
 
+class Asking(NamedTuple):
+    """A claim, its pages and its demand in one."""
+
+    key: str
+    request: tuple
+    running: bool
+    held: list
+    missing: int
+    rows: int
+    streaming: bool = False
+    next_page: bytes | None = None
+
+    @property
+    def count(self):
+        return len(self.held) + self.missing
+
+    def cached(self, index):
+        return self.held[index] if index < len(self.held) else None
+
+    def found(self):
+        return self.held
+
+
 def claim(key="k", request=0, rows=1, missing=1, running=False, pages=(), **more):
-    return Claim(key, (key, request), running, pages, missing, rows, 1.0, **more)
+    return Asking(key, (key, request), running, sorted(pages), missing, rows, **more)
+
+
+def schedule(queue, pages, places, budget):
+    """The rows of those that are admitted, by index."""
+    admitted = admit([Claim(a.key, a.request, a.running, a) for a in queue], pages, places)
+    asking = [queue[index] for index in admitted]
+    demands = [Demand(a.key, a.request, a.rows, 1.0, a.streaming, a.next_page) for a in asking]
+    return dict(zip(admitted, share_rows(demands, budget)[0], strict=True))
 
 
 claims = st.lists(
@@ -35,9 +67,9 @@ claims = st.lists(
 @settings(max_examples=300)
 @given(claims, st.integers(1, 8), st.floats(0, 200))
 def test_grants_fit_and_something_always_advances(claims, places, budget):
-    rows = schedule(claims, PAGES, places, budget).rows
+    rows = schedule(claims, PAGES, places, budget)
     granted = [claims[index] for index in rows]
-    shared = {page for claim in granted for page in claim.pages}
+    shared = {page for claim in granted for page in claim.held}
     assert len(shared) + sum(claim.missing for claim in granted) <= PAGES
     assert len(rows) <= places
     assert all(0 <= count <= claims[index].rows for index, count in rows.items())
@@ -63,7 +95,7 @@ class Job:
 
 
 def run_round(queue, places, budget=12):
-    rows = schedule([job.claim() for job in queue], PAGES, places, budget).rows
+    rows = schedule([job.claim() for job in queue], PAGES, places, budget)
     for index, job in enumerate(queue):
         job.running = index in rows
         job.computed = job.computed + rows[index] if job.running else 0
@@ -97,21 +129,21 @@ def test_nobody_starves_under_traffic_that_never_lets_up(seed):
 
 def test_places_go_equally_to_keys_and_then_to_requests():
     queue = [claim("a", 0)] * 50 + [claim("a", 1)] * 50 + [claim("b", n) for n in range(50)]
-    seated = Counter(queue[i].request if i < 100 else "b" for i in schedule(queue, 99, 8, 0).rows)
+    seated = Counter(queue[i].request if i < 100 else "b" for i in schedule(queue, 99, 8, 0))
     assert seated == {("a", 0): 2, ("a", 1): 2, "b": 4}
 
 
 def test_rows_go_equally_to_keys_and_within_one_to_the_oldest_and_the_shortest():
     queue = [claim("a", n, rows) for n, rows in enumerate([900, 800, 10])] + [claim("b", 0, 900)]
-    assert schedule(queue, 99, 8, 80).rows == {0: 20, 1: 10, 2: 10, 3: 40}
-    assert schedule([*queue[:3], claim("b", 0, 8)], 99, 8, 80).rows == {0: 36, 1: 26, 2: 10, 3: 8}
+    assert schedule(queue, 99, 8, 80) == {0: 20, 1: 10, 2: 10, 3: 40}
+    assert schedule([*queue[:3], claim("b", 0, 8)], 99, 8, 80) == {0: 36, 1: 26, 2: 10, 3: 8}
 
 
 def test_only_a_small_claim_passes_one_that_waits_for_pages():
     queue = [claim(request=n, missing=size) for n, size in enumerate([12, 20, 8, 2])]
-    assert list(schedule(queue, PAGES, 8, 9).rows) == [0, 3]
+    assert list(schedule(queue, PAGES, 8, 9)) == [0, 3]
 
 
 def test_a_page_is_computed_once_and_counted_once():
     queue = [claim(request=n, rows=9, pages=range(20), next_page=b"x") for n in range(3)]
-    assert schedule(queue, PAGES, 8, 99).rows == {0: 9, 1: 0, 2: 0}
+    assert schedule(queue, PAGES, 8, 99) == {0: 9, 1: 0, 2: 0}
