@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import replace
 from typing import TypedDict
 
-from specrouter.engine.door import Door
+from specrouter.engine.control import EngineControl
 from specrouter.engine.generation import Generation
 from specrouter.engine.request import Output, Request, Speculation
 from specrouter.errors import SpecRouterError
@@ -29,16 +29,16 @@ class AuditReport(TypedDict):
 
 
 class Auditor:
-    def __init__(self, door: Door) -> None:
+    def __init__(self, control: EngineControl) -> None:
         self.checked = 0
         self.differed = 0
-        self._door = door
+        self._control = control
         self._differences: deque[Difference] = deque(maxlen=20)
         self._waiting: deque[tuple[Request, list[int]]] = deque()
 
     def consider(self, generation: Generation, answer: int, share: float) -> None:
         """`answer` is how many tokens were sent."""
-        request, pool = generation.request, self._door.pool
+        request, pool = generation.request, self._control.pool
         repeatable = request.sampling.greedy or pool.promise != "in distribution"
         if repeatable and len(self._waiting) < _WAITING and random.random() < share:
             tokens = generation.transcript.tokens[len(request.prompt) :][:answer]
@@ -61,11 +61,11 @@ class Auditor:
                 self._waiting.popleft()
                 self._judge(request, expected, tokens)
 
-        self._door.add(request, listen)
+        self._control.add(request, listen)
 
     def report(self) -> AuditReport:
         return {
-            "promise": self._door.pool.promise,
+            "promise": self._control.pool.promise,
             "checked": self.checked,
             "differed": self.differed,
             "differences": list(self._differences),

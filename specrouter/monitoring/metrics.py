@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from specrouter.engine.door import Door
+from specrouter.engine.control import EngineControl
 from specrouter.engine.events import Stepped
 from specrouter.engine.generation import Generation
 from specrouter.monitoring.slo import ZONES, SloReport
@@ -75,10 +75,10 @@ class Metrics:
         self._tokens.inc(event.tokens)
         self._steps.labels(",".join(step.chain)).inc()
         self._plan_changes.inc(bool(chain_before) and chain_before != step.chain)
-        if step.drafted:
-            accepted = min(step.accepted, event.tokens)
+        if step.result.tree.size:
+            accepted = min(step.result.accepted, event.tokens)
             self._drafts.inc()
-            self._drafted.inc(step.drafted)
+            self._drafted.inc(step.result.tree.size)
             self._accepted.inc(accepted)
             for position in range(accepted):
                 self._by_position.labels(position).inc()
@@ -97,7 +97,7 @@ class Metrics:
             self._whole.observe(seconds)
 
 
-def gauges(door: Door, slo: SloReport, differed: int) -> list[Metric]:
+def gauges(control: EngineControl, slo: SloReport, differed: int) -> list[Metric]:
     """The engine's state just now."""
 
     def gauge(name: str, text: str, values: Any, *labels: str) -> Metric:
@@ -107,7 +107,7 @@ def gauges(door: Door, slo: SloReport, differed: int) -> list[Metric]:
                 family.add_metric(key, value)
         return family
 
-    active, occupancy = door.chain()["active"], door.occupancy()
+    active, occupancy = control.chain()["active"], control.occupancy()
     observed = active["observed_ms_per_token"]
     error = observed and active["predicted_ms_per_token"] / observed - 1
     return [
@@ -130,8 +130,8 @@ def gauges(door: Door, slo: SloReport, differed: int) -> list[Metric]:
             "zone",
         ),
         gauge("drifting_pairs", "Pairs whose acceptance has fallen.", len(slo["drift"])),
-        gauge("rollout_share", "The share of requests that speculate.", door.policy.share),
-        gauge("guard_tripped", "1 if the guard set that to 0.", bool(door.policy.guard_reason)),
+        gauge("rollout_share", "The share of requests that speculate.", control.policy.share),
+        gauge("guard_tripped", "1 if the guard set that to 0.", bool(control.policy.guard_reason)),
         CounterMetricFamily(
             PREFIX + "num_preemptions", "Requests that gave up their pages.", occupancy.preemptions
         ),

@@ -29,12 +29,11 @@ class Trace:
     compute: float = 0.0
     waited: float = 0.0  # On other requests' speculation, if this one does not speculate.
     gaps: list[float] = field(default_factory=list)  # A step's time, once for each of its tokens.
-    mixed: bool = False  # It changed arms on the way, and belongs to neither.
+    excluded: bool = False  # It ran under other settings, if only in part, so it is in neither arm.
 
     def extend(self, event: Stepped, now: float) -> float:
         """Returns the time since the step before."""
         gap, self.last = now - self.last, now
-        self.mixed |= event.may_speculate != self.speculates
         self.tokens += event.tokens
         self.seconds += gap
         self.compute += event.ms / 1000
@@ -50,9 +49,12 @@ def compare(traces: Sequence[Trace]) -> dict[str, Any]:
     """Each figure has a 95% interval, from resampling the arm's requests."""
     arms, draws = dict[str, dict[str, Any]](), {}
     for name in ARMS:
-        own = [trace for trace in traces if trace.speculates == (name == "speculative")]
-        arms[name] = {"requests": len(own), "tokens": sum(trace.tokens + 1 for trace in own)}
-        draws[name] = _figures(own) if own else {}
+        members = [trace for trace in traces if trace.speculates == (name == "speculative")]
+        arms[name] = {
+            "requests": len(members),
+            "tokens": sum(trace.tokens + 1 for trace in members),
+        }
+        draws[name] = _figures(members) if members else {}
         arms[name] |= {figure: _interval(values) for figure, values in draws[name].items()}
     ours, theirs = (draws[name].get("unshared_tokens_per_second") for name in ARMS)
     if ours is None or theirs is None:

@@ -4,11 +4,13 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
 from filelock import FileLock
+from pydantic import ConfigDict, Field, ValidationError
+from pydantic.dataclasses import dataclass
 
 from specrouter.errors import RequestError, SetupError, SpecRouterError, first_line
 from specrouter.files import read_text, write_text
@@ -22,32 +24,38 @@ _LOCK_S = 1  # Another server holds the lock only while it writes.
 # Keeps changed fields across restarts, or says why it could not.
 Save = Callable[[Mapping[str, Any]], str | None]
 
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Speedup = Annotated[float, Field(ge=0, le=100)]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid"))
 class Settings:
     speculation: Any = "auto"  # The pin, as the API writes it. Only a pool can check it.
-    share: float = 1.0
-    audit: float = 0.0  # The share of speculated answers that are decoded again.
+    share: Fraction = 1.0
+    audit: Fraction = 0.0  # The share of speculated answers that are decoded again.
     guard: bool = False  # Whether a red zone sets the share to 0.
     guard_reason: str | None = None  # Why it did. This lasts until the share is raised.
-    green_acceptance: float = 0.7
-    green_speedup: float = 1.5
-    red_acceptance: float = 0.5
-    red_speedup: float = 1.0
-    drift: float = 0.15  # The fall in a pair's acceptance that counts as drift.
+    green_acceptance: Fraction = 0.7
+    green_speedup: Speedup = 1.5
+    red_acceptance: Fraction = 0.5
+    red_speedup: Speedup = 1.0
+    drift: Fraction = 0.15  # The fall in a pair's acceptance that counts as drift.
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value, most = getattr(self, field.name), 100 if "speedup" in field.name else 1
-            if field.type is float and not (type(value) in (int, float) and 0 <= value <= most):
-                raise RequestError(f"{field.name} must be a number from 0 to {most}", field.name)
-        if type(self.guard) is not bool:
-            raise RequestError("guard must be true or false", "guard")
         if self.share:
             object.__setattr__(self, "guard_reason", None)
         for name in ("acceptance", "speedup"):
             if getattr(self, f"red_{name}") > getattr(self, f"green_{name}"):
                 raise RequestError(f"red_{name} must not exceed green_{name}", f"red_{name}")
+
+    def changed(self, /, **changes: Any) -> Self:
+        """A copy with these changes. A bad one raises a `RequestError` that names its field."""
+        try:
+            return replace(self, **changes)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = str(problem["loc"][0])
+            raise RequestError(f"{field}: {problem['msg']}", field) from error
 
 
 def starting_settings(path: Path | None) -> Settings:
@@ -62,11 +70,11 @@ def starting_settings(path: Path | None) -> Settings:
     return settings
 
 
-def _warn_off(path: Path | None, route: str, undoing: Mapping[str, Any]) -> None:
+def _warn_off(path: Path | None, route: str, remedy: Mapping[str, Any]) -> None:
     log.warning(
         "Speculation is off, by a saved setting. To turn it on, send PUT /admin/%s with %s, or "
         "remove %s and restart",
-        *(route, json.dumps(undoing), path),
+        *(route, json.dumps(remedy), path),
     )
 
 
@@ -77,7 +85,7 @@ def read_settings(path: Path | None) -> Settings:
     try:
         stored = dict(json.loads(read_text(path)))
         if (version := stored.pop("version")) in _READABLE:
-            return Settings(**stored)
+            return Settings().changed(**stored)
     except (SetupError, RequestError, KeyError, TypeError, ValueError) as error:
         aside = path.with_suffix(".corrupt")
         log.warning("%s is corrupt (%s); moving it to %s", path, first_line(error), aside.name)
@@ -97,7 +105,7 @@ def save_changes(path: Path | None, changes: Mapping[str, Any]) -> str | None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock"), _LOCK_S):
-            stored = asdict(replace(read_settings(path), **changes))
+            stored = asdict(read_settings(path).changed(**changes))
             write_text(path, json.dumps({"version": VERSION, **stored}, indent=2) + "\n")
     except (SpecRouterError, OSError) as error:
         warning = f"The change holds only until a restart: {first_line(error)}"

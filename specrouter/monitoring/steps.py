@@ -12,8 +12,6 @@ _CONTEXTS = (256, 1024, 4096, 16384)
 class Reading(NamedTuple):
     at: float  # On the monotonic clock.
     context: str  # The range of lengths that the step's context falls in.
-    requests: int  # In its batch.
-    may_speculate: bool
     drafted: bool
     tokens: int
     accepted: int  # By the target. Acceptance is accepted ÷ (accepted + rejections).
@@ -33,9 +31,7 @@ def reading_of(event: Stepped, profile: Profile) -> Reading:
     return Reading(
         time.monotonic(),
         next((f"<{edge}" for edge in _CONTEXTS if length < edge), f">={_CONTEXTS[-1]}"),
-        requests,
-        event.may_speculate,
-        step.drafted > 0,
+        step.result.tree.size > 0,
         event.tokens,
         sum(outcomes),
         len(outcomes) - sum(outcomes),

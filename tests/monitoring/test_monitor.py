@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 
 from specrouter import RequestError
-from specrouter.engine.door import Door
+from specrouter.engine.control import EngineControl
 from specrouter.intake.checks import build_request
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.rollout import Trace, compare
@@ -29,7 +32,9 @@ class Watched(tiny.Bench):
         super().__init__(pool)
         pool.hard = False
         self.saved = []
-        self.monitor = Monitor(Door(self.scheduler), Settings(**settings), self.saved.append)
+        self.monitor = Monitor(
+            EngineControl(self.scheduler), Settings(**settings), self.saved.append
+        )
         timed = self.scheduler.meter.timed
 
         def by_profile(calls, _):
@@ -95,6 +100,79 @@ def test_the_guard_goes_back_to_nothing_on_red_and_only_then(pair):
     assert bench.monitor.rollout()[0]["guard_tripped"]
     bench.monitor.change(share=0.5)
     assert not bench.monitor.rollout()[0]["guard_tripped"]
+
+
+# Bursts of requests: how many at once, the longest answer, and what they ask for themselves.
+BURSTS = st.lists(
+    st.tuples(
+        st.sampled_from([1, 2, 3, 6, 16]),
+        st.integers(10, 40),
+        st.sampled_from([None, None, None, "auto", "off", {"chain": ["ngram", "big"]}]),
+    ),
+    min_size=2,
+    max_size=4,
+)
+PINS = st.sampled_from(["auto", "auto", {"chain": ["near", "big"], "lengths": [6]}])
+
+
+def send(bench, bursts):
+    """The answers of a burst end one by one, so its batch takes every size."""
+    for count, longest, speculation in bursts:
+        asked = {"ignore_eos": True, "speculation": speculation}
+        bench.seed += count
+        bench.run(
+            *(
+                build_request(
+                    bench.pool, "abc", seed=bench.seed + i, max_tokens=longest + i, **asked
+                )
+                for i in range(count)
+            )
+        )
+
+
+@hypothesis_settings(max_examples=8)
+@given(BURSTS, PINS, st.sampled_from([1, 0.5]))
+@example([(1, 40, None), (16, 40, None), (16, 40, None)], "auto", 1)
+def test_healthy_drafters_never_trip_the_guard(pair, bursts, pin, share):
+    bench = Watched(pair, guard=True, speculation=pin, share=share)
+    for burst in bursts:
+        send(bench, [burst])
+        assert bench.monitor.slo()["zone"] != "red"
+    assert not bench.saved
+
+
+@hypothesis_settings(max_examples=4)
+@given(BURSTS, PINS)
+def test_useless_drafters_trip_the_guard_between_bursts(pair, bursts, pin):
+    bench = Watched(pair, guard=True, speculation=pin)
+    pair.hard = True
+    for burst in bursts:
+        send(bench, [burst, (1, 110, None)])
+    assert bench.monitor.rollout()[0]["guard_tripped"]
+
+
+def test_a_burst_neither_changes_the_figures_nor_outlasts_the_next_quiet_spell(pair):
+    bench = Watched(pair, guard=True)
+    before = bench.traffic(8)
+    during = bench.traffic(1, at_once=32, max_tokens=40)
+    assert (before["zone"], during["zone"]) == ("green", "standby")
+    assert (during["steps"], during["speedup"]) == (before["steps"], before["speedup"])
+    assert bench.traffic(5)["zone"] == "green"
+
+
+def test_a_small_share_is_judged_however_many_are_in_the_baseline(pair):
+    bench = Watched(pair, share=0.05)
+    request = build_request(pair, "abc", max_tokens=40, ignore_eos=True)
+    bench.traffic(7, speculation="auto")
+    bench.run(*(replace(request, ticket=0.5 + i / 100) for i in range(30)))
+    assert bench.monitor.slo()["zone"] == "green"
+
+
+def test_a_race_of_a_chain_against_off_is_not_taken_for_no_speculation(pair):
+    bench = Watched(pair)
+    for speculation in 2 * ({"chain": ["near", "big"]}, "off"):
+        report = bench.traffic(1, max_tokens=96, speculation=speculation)
+        assert report["zone"] == "unknown"
 
 
 def test_the_share_is_sticky_by_user_and_only_grows_by_adding_users(pair):
@@ -224,6 +302,26 @@ def test_the_arms_cover_the_same_time_and_the_same_settings(pair, monkeypatch):
     for ticket in (0.1, 0.9, 0.9, 0.1, 0.9):
         bench.run(replace(build_request(pair, "abc", max_tokens=3), ticket=ticket))
     assert [trace.speculates for trace in bench.monitor.rollout()[1]] == [True, False, False]
+
+
+def test_the_arms_hold_one_pin_and_share_and_outlast_a_period_of_off(pair):
+    bench = Watched(pair, share=0.5)
+
+    def arms_after(*tickets, **changes):
+        bench.monitor.change(**changes)
+        bench.run(*(replace(build_request(pair, "abc", max_tokens=3), ticket=t) for t in tickets))
+        report, traces = bench.monitor.rollout()
+        return sorted(trace.speculates for trace in traces), report["compared_since"]
+
+    first = arms_after(0.1, 0.9)
+    assert first[0] == [False, True]
+    assert arms_after(0.1, 0.9, speculation="off") == arms_after(speculation="auto") == first
+    assert arms_after(0.1, 0.9, share=0) == arms_after(share=0.5) == first
+    assert arms_after(0.1, share=1)[0] == [True]
+    bench.add(build_request(pair, "abc", max_tokens=30, ignore_eos=True))
+    bench.scheduler.run_round()  # It begins under one pin, and ends under the next.
+    arms, since = arms_after(speculation={"chain": ["near", "big"]})
+    assert (arms, since > first[1]) == ([], True)
 
 
 def test_the_audit_trusts_no_cached_page(pair):

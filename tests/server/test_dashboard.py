@@ -61,13 +61,13 @@ class Site:
 
 @pytest.fixture(scope="module")
 def site(folder, tmp_path_factory):
-    own = tmp_path_factory.mktemp("site")
-    (own / "p.toml").write_text(
+    scratch = tmp_path_factory.mktemp("site")
+    (scratch / "p.toml").write_text(
         f'target.model = "{folder}/big"\n'
         f'drafters = [{{model = "{folder}/far"}}, {{name = "{MARKUP}", model = "{folder}/near"}}]'
     )
-    with SpecRouter(own / "p.toml", threads=1) as router:
-        site = Site(router, own / "admin.json")
+    with SpecRouter(scratch / "p.toml", threads=1) as router:
+        site = Site(router, scratch / "admin.json")
         site.start()
         yield site
         site.stop()
@@ -187,7 +187,9 @@ def test_each_wrong_key_is_told_why_and_none_locks_the_tab_out(tab, site):
     expect(tab.get_by_label("Admin key")).to_be_visible()
 
 
-def test_a_stopped_server_dates_the_figures_and_no_error_outlasts_it(page, site):
+def test_a_stopped_server_dates_the_figures_and_only_the_lost_change_is_mentioned_afterwards(
+    page, site
+):
     with site.stopped():
         comes_to(page, "#problem", "The server cannot be reached. The figures below are from")
         expect(page.locator("main")).to_have_class(STALE)
@@ -197,9 +199,12 @@ def test_a_stopped_server_dates_the_figures_and_no_error_outlasts_it(page, site)
         for notice in ("#chain-notice", "#result"):
             expect(page.locator(notice)).to_contain_text("cannot be reached")
     comes_to(page, "#zone", re.compile("^(?!offline)"))
-    expect(page.locator("#problem, #chain-notice, #result")).to_have_text(["", "", ""])
+    expect(page.locator("#problem, #result")).to_have_text(["", ""])
+    expect(page.locator("#chain-notice")).to_contain_text("the server does not have it")
     expect(page.locator("main")).not_to_have_class(STALE)
     expect(page.locator("#auto")).to_have_attribute("aria-pressed", "true")
+    site.put("chain", speculation="off")  # As if the change had only been late.
+    comes_to(page, "#chain-notice", re.compile("^$"))
 
 
 @pytest.mark.parametrize(("admin_key", "why"), [(None, "/admin is closed"), ("new", "not one of")])
@@ -240,7 +245,7 @@ def test_at_a_share_of_0_the_saved_choice_shows_and_says_that_it_waits(page, sit
     pin = page.locator("#candidates button[aria-label*='→']").first
     name = pin.get_attribute("aria-label")
     press(page, name)
-    expect(page.locator("#choice")).to_contain_text("is pinned. That has no effect while")
+    expect(page.locator("#choice")).to_contain_text("press Auto. That has no effect while")
     expect(page.locator("[aria-pressed=true]")).to_have_accessible_name(name)
     assert name == "Pin " + " → ".join(site.get("chain")["pin"]["chain"])
     press(page, "Auto")
@@ -248,11 +253,40 @@ def test_at_a_share_of_0_the_saved_choice_shows_and_says_that_it_waits(page, sit
     assert site.get("chain")["pin"] == "auto"
 
 
+def test_a_double_click_is_one_press_and_pin_never_unpins(page, site):
+    sent = []
+    page.on("request", lambda request: request.method != "GET" and sent.append(request.method))
+    name = page.locator("#candidates button[aria-label*='→']").first.get_attribute("aria-label")
+    (pin := page.get_by_role("button", name=name, exact=True)).click()
+    expect(pin).to_have_text("Pinned")
+    pin.click()
+    page.locator("#off").dblclick()
+    comes_to(page, "#choice", "Speculation is turned off")
+    assert sent == ["PUT", "PUT"]
+
+
+def test_each_way_of_being_off_has_a_button_that_turns_speculation_on(page, site):
+    site.put("chain", speculation="off")
+    site.put("rollout", share=0)
+    comes_to(page, "#auto", "Turn speculation on")
+    press(page, "Turn speculation on")
+    press(page, "Turn speculation on for 100%")
+    expect(page.get_by_role("button", name="Turn speculation on")).to_have_count(0)
+    assert site.get("chain")["speculation"] == "auto"
+
+
+def test_a_running_chain_that_is_no_candidate_has_figures_and_is_explained(page, site):
+    site.put("chain", speculation={"chain": ["archive", "big"]})
+    comes_to(page, "#active", "archive is a lookup, with no model: it proposes text from earlier")
+    row = page.locator("#candidates tr.lit td")
+    expect(row).to_have_text(["archive → big", re.compile(r"^\d"), re.compile("×$"), "Pinned"])
+
+
 def test_a_share_that_was_not_taken_goes_back_and_one_that_was_not_stored_says_so(page, site):
     share, notice = page.get_by_label("Speculating"), page.locator("#rollout-notice")
     for fail, said in (
         (lambda route: route.abort(), "The change was not confirmed"),
-        (lambda route: route.continue_(post_data={"share": 7}), "Not changed: share must be"),
+        (lambda route: route.continue_(post_data={"share": 7}), "Not changed: share: Input"),
     ):
         page.route(
             "**/admin/rollout",

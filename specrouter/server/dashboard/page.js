@@ -40,14 +40,14 @@ function show(chain, profile, slo, rollout) {
   write($("problem"));
   write(
     $("alerts"),
-    rollout.guard_tripped && "The guard has turned speculation off. Raise the share under Rollout to resume.",
+    rollout.guard_tripped && "The guard has turned speculation off. To turn it on, raise the share under Rollout.",
     slo.replicas_down && `Replicas that are down: ${slo.replicas_down}.`,
     ...slo.drift.map((d) => `Drift: ${d.drafter} → ${d.verifier} has fallen from ${round(d.reference)} to ${round(d.acceptance)}.`),
   );
   write($("temperature"), String(chain.conditions.temperature));
   draw();
-  showChains(chain, recovered);
-  showRollout(rollout, recovered);
+  showChains(chain);
+  showRollout(rollout);
   showRace(chain, profile, recovered);
 }
 
@@ -80,7 +80,15 @@ async function refresh() {
   if (again) timer = setTimeout(refresh, EVERY_MS);
 }
 
+// A double click is one press. Its second half would meet a button that the first has changed or moved.
+function ignoreRepeat(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
 onKey(refresh);
+main.addEventListener("click", ignoreRepeat, { capture: true });
 addEventListener("steered", refresh);
 addEventListener("resize", draw);
 document.addEventListener("visibilitychange", () => !document.hidden && shown && refresh()); // A hidden tab's timers are slowed.

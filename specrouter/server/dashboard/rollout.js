@@ -19,7 +19,7 @@ let inForce;
 const edited = new Set();
 const setting = new Setting("admin/rollout", $("rollout-notice"), (report) => {
   inForce = report;
-  return FIELDS.map((name) => report[name]);
+  return Object.fromEntries(FIELDS.map((name) => [name, report[name]]));
 });
 
 const percent = (share) => String(+(100 * share).toPrecision(12));
@@ -32,11 +32,12 @@ function showFields() {
     if (name === "guard") $(name).checked = inForce.guard;
     else if ($(name).value !== percent(inForce[name])) $(name).value = percent(inForce[name]);
   }
+  $("resume").hidden = inForce.share > 0;
   write($("edited"), edited.size && `Not applied yet. Now ${percent(inForce.share)}% speculate.`);
 }
 
-export function showRollout(rollout, recovered) {
-  setting.follow(rollout, recovered);
+export function showRollout(rollout) {
+  setting.follow(rollout);
   showFields();
   const arms = Object.values(rollout.arms);
   const spread = (arm, name) => (arm[`${name}_p50`] ? [50, 95, 99].map((p) => round(arm[`${name}_p${p}`].value)).join(" / ") : "");
@@ -45,6 +46,7 @@ export function showRollout(rollout, recovered) {
     ...Object.entries(SPREADS).map(([label, name]) => row(label, ...arms.map((arm) => spread(arm, name)))),
     ...Object.entries(FIGURES).map(([label, name]) => row(label, ...arms.map((arm) => withInterval(arm[name])))),
   ]);
+  write($("since"), new Date(1000 * rollout.compared_since).toLocaleString([], { hourCycle: "h23" }));
   const { checked, differed } = rollout.audits;
   write(
     $("comparison"),
@@ -54,6 +56,7 @@ export function showRollout(rollout, recovered) {
   $("comparison").className = differed ? "fault" : "";
 }
 
+$("resume").onclick = () => setting.change({ share: 1 });
 $("rollout").oninput = (event) => {
   edited.add(event.target.id);
   showFields();

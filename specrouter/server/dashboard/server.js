@@ -29,9 +29,9 @@ export function keepKey() {
 // The reply's text, piece by piece. It ends in a Failure, or in the reason why `signal` was aborted.
 async function* pieces(path, { method = "GET", body, signal }) {
   const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${keyAsSent()}` }) };
-  const own = new AbortController();
-  const either = AbortSignal.any([own.signal, signal].filter(Boolean));
-  const wait = () => setTimeout(() => own.abort(new Failure("the server is not answering")), PATIENCE_MS);
+  const timeout = new AbortController();
+  const either = AbortSignal.any([timeout.signal, signal].filter(Boolean));
+  const wait = () => setTimeout(() => timeout.abort(new Failure("the server is not answering")), PATIENCE_MS);
   let timer = wait();
   try {
     const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal: either, cache: "no-store" });

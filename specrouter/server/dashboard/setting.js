@@ -6,9 +6,9 @@ import { call } from "./server.js";
 export class Setting {
   #path;
   #notice;
-  #read; // The setting, from its route's report.
+  #read; // The setting as a change would spell it, from its route's report.
   #value; // As JSON. The notice is about this value, and goes with it.
-  #unanswered = false;
+  #unconfirmed = null; // A change that got no answer. It is mentioned until it holds or another is made.
 
   constructor(path, notice, read) {
     this.#path = path;
@@ -26,19 +26,22 @@ export class Setting {
       // Without a refusal, the change may have arrived all the same.
       const refused = failure.status >= 400 && failure.status < 500;
       this.#say(sentence(`${refused ? "not changed" : "the change was not confirmed"}: ${failure.message}`));
-      this.#unanswered = !refused;
+      this.#unconfirmed = refused ? null : body;
     }
     dispatchEvent(new Event("steered"));
   }
 
-  follow(report, recovered) {
-    const value = JSON.stringify(this.#read(report));
-    if (value !== this.#value || (recovered && this.#unanswered)) this.#say("");
+  follow(report) {
+    const inForce = this.#read(report);
+    const value = JSON.stringify(inForce);
+    if (this.#unconfirmed && JSON.stringify({ ...inForce, ...this.#unconfirmed }) !== value) {
+      write(this.#notice, "The change was not confirmed, and the server does not have it. Make it again.");
+    } else if (this.#unconfirmed || value !== this.#value) this.#say("");
     this.#value = value;
   }
 
   #say(text, kind = "fault") {
-    this.#unanswered = false;
+    this.#unconfirmed = null;
     this.#notice.className = kind;
     write(this.#notice, text);
   }
