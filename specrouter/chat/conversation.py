@@ -1,24 +1,19 @@
 """What a client has said and asked for, and how that becomes a model's prompt."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from specrouter.chat import history
-from specrouter.chat.described import Description
+from specrouter.chat.capabilities import Capabilities, capabilities_of
+from specrouter.chat.described import Description, description_of
 from specrouter.chat.effort import switches_of
 from specrouter.chat.formats.format import ChatFormat, Messages, Stage, Tools
 from specrouter.chat.formats.known import format_of
-from specrouter.chat.formats.smollm2 import SMOLLM2
-from specrouter.chat.habits import Habits, habits_of
 from specrouter.chat.turn import Calling, Turn, tail_of
 from specrouter.errors import RequestError
 from specrouter.models.markers import each_text, whole_characters
 from specrouter.models.tokenizer import Ending, Tokenizer
-
-log = logging.getLogger(__name__)
 
 _UNHEEDED = "reasoning: this model's chat template has no setting for it"
 
@@ -34,6 +29,7 @@ class Conversation:
     continues: bool = False  # Whether the answer is more of the last message.
     opens_turn: bool = True
     add_special_tokens: bool = False  # Beyond those that the template writes.
+    warnings: tuple[str, ...] = ()  # Of what the client sent and the model will not see.
 
     def turn(self, tokenizer: Tokenizer, most: int) -> Turn:
         """Its prompt is whole or, if that has more than `most` tokens, only some more than that."""
@@ -43,60 +39,70 @@ class Conversation:
             raise RequestError("messages nest too deeply", "messages") from error
 
     def _turn(self, tokenizer: Tokenizer, most: int) -> Turn:
-        habits = habits_of(tokenizer)
-        form, description, told = self._format(tokenizer, habits)
-        variables, heeded = self._variables(tokenizer.chat_template, form)
+        capabilities = capabilities_of(tokenizer)
+        form, description, told = self._format(tokenizer, capabilities)
+        variables, unheeded = self._variables(tokenizer, form)
         given = [history.plain(self.messages), self.tools, variables]
         messages, tools, variables = each_text(given, whole_characters)
         messages, ending = self._ending(messages)
-        messages = history.fitted(messages, tools, form, habits, told)
+        messages = history.fitted(messages, tools, form, capabilities, told)
         tools = [] if told else tools
-        encode = partial(
-            tokenizer.encode_chat,
-            variables=variables,
-            most=most,
-            ending=ending,
-            spoken=(form.opener, form.closer) if told or not habits.calls else (),
-            add_special_tokens=self.add_special_tokens,
-        )
+        spoken = form.call_markers() if told or not capabilities.calls else ()
+
+        def encode(messages: Messages, tools: Tools) -> list[int]:
+            if capabilities.arguments_as_text:
+                messages = history.with_arguments_as_text(messages)
+            if all(name in tokenizer.chat_template for name in history.LANGUAGES):
+                messages = history.with_languages(messages, variables)
+            return tokenizer.encode_chat(
+                messages, variables, tools, most, ending, spoken, self.add_special_tokens
+            )
+
         try:
-            prompt = encode(messages, tools=tools)
+            prompt = encode(messages, tools)
         except RequestError:
-            messages = history.strictly_fitted(messages, habits)
-            prompt = encode(messages, tools=list(map(_full, tools)))
+            messages = history.strictly_fitted(messages, capabilities)
+            prompt = encode(messages, list(map(_full, tools)))
 
         stage = _stage(form, ending, messages[-1], tail_of(tokenizer, prompt))
         if stage == "thinking" and ending == "turn" and variables.get("enable_thinking") is False:
             prompt += tokenizer.encode(f"{form.think_closer}\n\n", most, False)
-            stage, heeded = "start", True
-        warnings = () if heeded else (_UNHEEDED,)
+            stage, unheeded = "start", ()
+        warnings = (*self.warnings, *unheeded)
         return Turn(tokenizer, prompt, form, stage, self.calling, description, warnings)
 
     def _format(
-        self, tokenizer: Tokenizer, habits: Habits
+        self, tokenizer: Tokenizer, capabilities: Capabilities
     ) -> tuple[ChatFormat, Description | None, bool]:
         """With any description that reads the answer, and whether the model must be told of tools
-        in words because its own way to call them is not known."""
-        form, description = format_of(tokenizer.chat_template, habits), _description(tokenizer)
-        told = form is SMOLLM2
+        in words, because its template leaves them out or its own way to call them is not known."""
+        form = format_of(tokenizer.chat_template, capabilities)
+        description = description_of(tokenizer)
+        told = not (form.trained and capabilities.tools)
         # transformers would read a known format alike, but hold each call back until it is whole.
-        if not description or (not told and description.agrees_with(form)):
+        if not description or (form.trained and description.agrees_with(form)):
             return form, None, told
         form = description.with_thinking(form)
         if self.calling.is_enforced:  # A grammar can be written only for a known format.
             return form, None, told
-        has_its_own = "tool_calls" in description.fields and habits.tools and habits.calls
+        has_its_own = (
+            "tool_calls" in description.fields and capabilities.tools and capabilities.calls
+        )
         return form, description, told and not has_its_own
 
-    def _variables(self, template: str, form: ChatFormat) -> tuple[dict[str, Any], bool]:
-        """And whether the model will then think, or not think, as it was asked to."""
+    def _variables(
+        self, tokenizer: Tokenizer, form: ChatFormat
+    ) -> tuple[dict[str, Any], tuple[str, ...]]:
+        """With a warning if the model will then not think as it was asked to."""
         given = dict(self.variables or {})
         thinks = self.effort != "none" if self.effort and self.think is None else self.think
         if thinks is None:
-            return given, True
-        own, can_turn_on, can_turn_off = switches_of(template, thinks, self.effort)
-        anyway = thinks == (form.think_opener in template)
-        return own | given, anyway or (can_turn_on if thinks else can_turn_off)
+            return given, ()
+        effort = None if "reasoning_effort" in given else self.effort
+        switches, can_turn_on, can_turn_off, warnings = switches_of(tokenizer, thinks, effort)
+        anyway = thinks == (form.think_opener in tokenizer.chat_template)
+        heeded = anyway or (can_turn_on if thinks else can_turn_off)
+        return switches | given, warnings if heeded else (_UNHEEDED,)
 
     def _ending(self, messages: Messages) -> tuple[Messages, Ending]:
         if not self.continues:
@@ -107,15 +113,6 @@ class Conversation:
         if last["content"] or "reasoning_content" in last:
             return messages, "content" if last["content"] else "reasoning_content"
         return messages[:-1] or messages, "turn"
-
-
-def _description(tokenizer: Tokenizer) -> Description | None:
-    try:
-        return tokenizer.response_template and Description(tokenizer.response_template)
-    except (ValueError, TypeError, AttributeError) as error:
-        log.warning("Ignoring the model's response_template: %s", error)
-        tokenizer.response_template = None
-        return None
 
 
 def _stage(form: ChatFormat, ending: Ending, last: dict[str, Any], tail: str) -> Stage:

@@ -1,16 +1,21 @@
 """Reads an answer as the checkpoint's own `response_template` describes it, with transformers."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from specrouter.chat.events import Event
 from specrouter.chat.formats.format import REASONING_FIELDS, ChatFormat
 from specrouter.chat.parser import FormatParser
 from specrouter.chat.reader import Reader
+from specrouter.models.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _UNREADABLE = (ValueError, KeyError, TypeError, RecursionError)  # Raised for a malformed call.
 
@@ -35,6 +40,20 @@ class Description:
         if not (opener and closer):
             return form
         return replace(form, think_opener=opener, think_closer=closer)
+
+
+_known: WeakKeyDictionary[Tokenizer, Description | None] = WeakKeyDictionary()
+
+
+def description_of(tokenizer: Tokenizer) -> Description | None:
+    if tokenizer not in _known:
+        template = tokenizer.response_template
+        try:
+            _known[tokenizer] = Description(template) if template else None
+        except (ValueError, TypeError, AttributeError) as error:
+            log.warning("Ignoring the model's response_template: %s", error)
+            _known[tokenizer] = None
+    return _known[tokenizer]
 
 
 class DescribedParser:

@@ -6,12 +6,19 @@ from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
-from specrouter.chat.formats import smollm2
-from specrouter.chat.formats.format import REASONING_FIELDS, ChatFormat, Message, Messages, Tools
-from specrouter.chat.formats.json_calls import JsonCalls
-from specrouter.chat.habits import Habits
+from specrouter.chat.capabilities import Capabilities
+from specrouter.chat.formats import generic
+from specrouter.chat.formats.format import (
+    REASONING_FIELDS,
+    ChatFormat,
+    Message,
+    Messages,
+    Tools,
+    WritableFormat,
+)
 from specrouter.errors import RequestError
 
+LANGUAGES = ("source_lang_code", "target_lang_code")
 _FILLER = "…"  # For a turn that a template insists on.
 
 
@@ -22,45 +29,45 @@ def plain(messages: Sequence[Any]) -> Messages:
     for message in messages:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise RequestError("each message needs a role and a content", "messages")
-        own = {k: v for k, v in message.items() if v is not None and k not in REASONING_FIELDS}
-        own["role"] = {"developer": "system", "function": "tool"}.get(own["role"], own["role"])
-        own["content"] = _text(own.get("content", ""))
+        tidy = {k: v for k, v in message.items() if v is not None and k not in REASONING_FIELDS}
+        tidy["role"] = {"developer": "system", "function": "tool"}.get(tidy["role"], tidy["role"])
+        tidy["content"] = _text(tidy.get("content", ""))
         thoughts = (each for each in map(message.get, REASONING_FIELDS) if isinstance(each, str))
         if thought := next(filter(None, thoughts), ""):
-            own["reasoning_content"] = thought
-        if calls := own.pop("tool_calls", None):
-            own["tool_calls"] = [_call(c, f"call_{len(result)}_{i}") for i, c in enumerate(calls)]
-            unanswered = {call["id"]: call["function"]["name"] for call in own["tool_calls"]}
-        if own["role"] == "tool":
-            own["tool_call_id"] = str(own.get("tool_call_id") or next(iter(unanswered), ""))
-            if name := unanswered.pop(own["tool_call_id"], None):
-                own.setdefault("name", name)
-        result.append(own)
+            tidy["reasoning_content"] = thought
+        if calls := tidy.pop("tool_calls", None):
+            tidy["tool_calls"] = [_call(c, f"call_{len(result)}_{i}") for i, c in enumerate(calls)]
+            unanswered = {call["id"]: call["function"]["name"] for call in tidy["tool_calls"]}
+        if tidy["role"] == "tool":
+            tidy["tool_call_id"] = str(tidy.get("tool_call_id") or next(iter(unanswered), ""))
+            if name := unanswered.pop(tidy["tool_call_id"], None):
+                tidy.setdefault("name", name)
+        result.append(tidy)
     return result
 
 
 def fitted(
-    messages: Messages, tools: Tools, form: ChatFormat, habits: Habits, told: bool
+    messages: Messages, tools: Tools, form: ChatFormat, capabilities: Capabilities, told: bool
 ) -> Messages:
     """Changes only what the template would drop. If `told`, the tools go into the messages too."""
     messages = messages if form.parallel else _one_call_a_turn(messages)
     messages = [each for message in messages for each in form.fit(message)]
-    if isinstance(form, JsonCalls) and (told or not habits.calls):
+    if isinstance(form, WritableFormat) and (told or not capabilities.calls):
         messages = _calls_as_text(messages, form)
-    if told or not habits.results:
+    if (told and not form.trained) or not capabilities.results:
         messages = _results_as_text(messages)
-    if told and tools:
-        messages = _tools_as_text(messages, tools)
-    if not habits.later_system:
-        messages = _one_system(messages, habits.system)
-    return messages if habits.lone_system else _with_a_user(messages)
+    if isinstance(form, WritableFormat) and told and tools:
+        messages = _tools_as_text(messages, tools, form)
+    if not capabilities.later_system:
+        messages = _one_system(messages, capabilities.system)
+    return messages if capabilities.lone_system else _with_a_user(messages)
 
 
-def strictly_fitted(messages: Messages, habits: Habits) -> Messages:
+def strictly_fitted(messages: Messages, capabilities: Capabilities) -> Messages:
     """As the strictest templates want it: the user first, no two turns of one side in a row, none
     empty, an answer after any results, and arguments that are objects."""
     result = Messages()
-    for role, run in _runs(_one_system(messages, habits.system)):
+    for role, run in _runs(_one_system(messages, capabilities.system)):
         before = result[-1]["role"] if result else "system"
         if role == "assistant" and before == "system":
             result.append({"role": "user", "content": _FILLER})
@@ -73,6 +80,35 @@ def strictly_fitted(messages: Messages, habits: Habits) -> Messages:
             run = [turn | filled]
         result += run
     return _with_a_user(result)
+
+
+def with_arguments_as_text(messages: Messages) -> Messages:
+    def spelt(call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        if isinstance(function["arguments"], str):
+            return call
+        arguments = json.dumps(function["arguments"], ensure_ascii=False)
+        return call | {"function": function | {"arguments": arguments}}
+
+    return [
+        m | {"tool_calls": list(map(spelt, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in messages
+    ]
+
+
+def with_languages(messages: Messages, variables: Mapping[str, Any]) -> Messages:
+    """TranslateGemma's template takes a user's text only as a part that names two languages."""
+    if not all(isinstance(variables.get(name), str) for name in LANGUAGES):
+        raise RequestError(
+            f'this model translates; give {" and ".join(LANGUAGES)}, such as "en" and "de", in '
+            "chat_template_kwargs",
+            "chat_template_kwargs",
+        )
+    part = {"type": "text", **{name: variables[name] for name in LANGUAGES}}
+    return [
+        m | {"content": [part | {"text": m["content"]}]} if m["role"] == "user" else m
+        for m in messages
+    ]
 
 
 def _one_call_a_turn(messages: Messages) -> Messages:
@@ -91,13 +127,12 @@ def _one_call_a_turn(messages: Messages) -> Messages:
     return result
 
 
-def _calls_as_text(messages: Messages, form: JsonCalls) -> Messages:
+def _calls_as_text(messages: Messages, form: WritableFormat) -> Messages:
     def written(message: Message) -> Message:
-        own = dict(message)
-        if calls := own.pop("tool_calls", None):
-            gap = form.padding if own["content"] else ""
-            own["content"] += gap + form.written(calls)
-        return own
+        copy = dict(message)
+        if calls := copy.pop("tool_calls", None):
+            copy["content"] = form.written(calls, copy["content"])
+        return copy
 
     return list(map(written, messages))
 
@@ -105,25 +140,29 @@ def _calls_as_text(messages: Messages, form: JsonCalls) -> Messages:
 def _results_as_text(messages: Messages) -> Messages:
     result = Messages()
     for role, run in _runs(messages):
-        report = smollm2.report([message["content"] for message in run]) if role == "tool" else ""
+        report = generic.report([message["content"] for message in run]) if role == "tool" else ""
         result += [{"role": "user", "content": report}] if report else run
     return result
 
 
-def _tools_as_text(messages: Messages, tools: Tools) -> Messages:
-    told = {"role": "system", "content": smollm2.instructions(tools)}
+def _tools_as_text(messages: Messages, tools: Tools, form: WritableFormat) -> Messages:
+    told = {"role": "system", "content": generic.instructions(tools, form)}
     leading = _leading_system(messages)
     return [_merged([*leading, told]), *messages[len(leading) :]]
 
 
 def _one_system(messages: Messages, allowed: bool) -> Messages:
-    """The leading system messages as one, if that is `allowed`. Any other joins a user's turn."""
+    """The leading system messages as one, if that is `allowed`. Any other joins a user's turn or,
+    within a loop of calls, the result before it: at a user's turn, templates drop the thinking."""
     leading = _leading_system(messages) if allowed else []
     result = [_merged(leading)] if leading else []
     for _, group in groupby(messages[len(leading) :], lambda m: m["role"] in ("user", "system")):
         run = list(group)
-        joins = any(message["role"] == "system" for message in run)
-        result += [_merged(run) | {"role": "user"}] if joins else run
+        roles = {message["role"] for message in run}
+        if roles == {"system"} and result and result[-1]["role"] == "tool":
+            result[-1] = result[-1] | {"content": _merged([result[-1], *run])["content"]}
+        else:
+            result += [_merged(run) | {"role": "user"}] if "system" in roles else run
     return result
 
 
@@ -148,8 +187,8 @@ def _call(call: Any, spare_id: str) -> dict[str, Any]:
     if isinstance(arguments, str):
         with suppress(ValueError):
             arguments = json.loads(arguments.strip() or "{}")
-    own = {"name": function["name"], "arguments": {} if arguments is None else arguments}
-    return {"id": str(call.get("id") or spare_id), "type": "function", "function": own}
+    called = {"name": function["name"], "arguments": {} if arguments is None else arguments}
+    return {"id": str(call.get("id") or spare_id), "type": "function", "function": called}
 
 
 def _with_object(call: dict[str, Any]) -> dict[str, Any]:

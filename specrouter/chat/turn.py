@@ -6,7 +6,7 @@ from typing import Any
 
 from specrouter.chat.described import DescribedParser, Description
 from specrouter.chat.formats.format import ChatFormat, Stage
-from specrouter.chat.formats.smollm2 import SMOLLM2
+from specrouter.chat.formats.generic import GENERIC
 from specrouter.chat.parser import AnswerFinder, FormatParser, Parser
 from specrouter.chat.reader import Reader
 from specrouter.models.tokenizer import Tokenizer
@@ -47,8 +47,8 @@ class Turn:
     @staticmethod
     def after(tokenizer: Tokenizer, prompt: list[int]) -> "Turn":
         """For a prompt that is no conversation. Its writer may still have opened a <think>."""
-        thinking = tail_of(tokenizer, prompt).endswith(SMOLLM2.think_opener)
-        return Turn(tokenizer, prompt, SMOLLM2, "thinking" if thinking else "answer")
+        thinking = tail_of(tokenizer, prompt).endswith(GENERIC.think_opener)
+        return Turn(tokenizer, prompt, GENERIC, "thinking" if thinking else "answer")
 
     @property
     def markers(self) -> tuple[str, ...]:

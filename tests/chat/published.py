@@ -38,7 +38,9 @@ def words_for(text, markers):
 def stand_in(words):
     """As much of a pool as requests are checked against."""
     ends = frozenset([tiny.END])
-    source = SimpleNamespace(architecture=SimpleNamespace(vocabulary=len(words)), end_tokens=ends)
+    source = SimpleNamespace(
+        architecture=SimpleNamespace(vocabulary=len(words)), end_tokens=ends, suppressed_tokens=()
+    )
     return SimpleNamespace(
         tokenizer=Tokenizer(words, len(words), ends), context=1 << 15, source=source
     )
@@ -62,8 +64,8 @@ def sorted_out(events):
     """The thinking, the text, and each call's name and JSON."""
 
     def joined(kind, index=None):
-        own = (e for e in events if isinstance(e, kind) and getattr(e, "index", None) == index)
-        return "".join(event.text for event in own)
+        of_kind = (e for e in events if isinstance(e, kind) and getattr(e, "index", None) == index)
+        return "".join(event.text for event in of_kind)
 
     calls = [(e.name, joined(Arguments, e.index)) for e in events if isinstance(e, ToolUse)]
     return joined(Reasoning), joined(Text), calls

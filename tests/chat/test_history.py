@@ -1,13 +1,15 @@
 """Histories as clients replay them fit every template, and none of their words is lost."""
 
+import re
+
 import pytest
 from tokenizers.processors import TemplateProcessing
 
 from specrouter import RequestError
 from specrouter.chat.conversation import Conversation
 from tests import tiny
+from tests.chat.exchanges import ASKED, TEMPLATES, TOOLS
 from tests.chat.published import pool_for, stand_in
-from tests.chat.test_formats import ASKED, TEMPLATES, TOOLS
 
 
 def said(role, content, **more):
@@ -89,6 +91,20 @@ def test_a_history_that_a_template_takes_is_left_as_it_is():
     assert turn_of("qwen3", messages)[1] == pool_for("qwen3").tokenizer.render_chat(messages)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gemma4"])
+def test_a_system_note_after_each_result_keeps_the_loops_thinking(name):
+    messages = [ASKED]
+    for step in "1234":
+        messages += [
+            said("assistant", "", tool_calls=[call("clock", "{}")], reasoning=f"Thought{step}"),
+            said("tool", f"Result{step}"),
+            said("system", f"Note{step}"),
+        ]
+    _, prompt = turn_of(name, messages, tools=TOOLS)
+    words = [kind + step for step in "1234" for kind in ("Thought", "Result", "Note")]
+    assert re.findall(r"(?:Thought|Result|Note)\d", prompt) == words
+
+
 def test_calls_are_put_as_each_template_needs_them():
     def prompt(name):
         return turn_of(name, HISTORIES["parallel calls"][:-1], tools=TOOLS)[1]
@@ -119,7 +135,28 @@ def test_effort_reaches_the_template_or_is_named():
     least, prompt = ask("gptoss", think=False)
     assert "Reasoning: low" in prompt and least.warnings
     with pytest.raises(RequestError, match="reasoning_effort must be"):
-        ask("mistral_medium_3_5", effort="low")
+        ask("mistral_medium_3_5", variables={"reasoning_effort": "low"})
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "given"),
+    [
+        ("qwen3_8", "high", "xhigh"),  # It refuses other levels.
+        ("qwen3_8", "minimal", "low"),
+        ("qwen3_8", "medium", "medium"),
+        ("mistral_medium_3_5", "low", "high"),
+        ("gptoss", "max", "high"),  # It shows any word.
+        ("gptoss", "low", "low"),
+        ("glm5_3", "medium", "high"),  # It takes any other level for "max".
+        ("glm5_3", "max", "max"),
+    ],
+)
+def test_an_effort_that_the_template_lacks_becomes_the_nearest(name, asked, given):
+    turn, prompt = turn_of(name, [ASKED], effort=asked)
+    assert prompt == turn_of(name, [ASKED], variables={"reasoning_effort": given})[1]
+    assert [text.endswith(f"{asked}, so it is {given}") for text in turn.warnings] == [True] * (
+        asked != given
+    )
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -3,7 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specrouter.chat.events import Arguments, End, Text, ToolUse
+from specrouter.chat.formats import cohere, deepseek, functionary, others
+from specrouter.chat.formats.format import WritableFormat
 from specrouter.chat.formats.gemma import GEMMA
+from specrouter.chat.formats.generic import GENERIC
 from specrouter.chat.formats.glm import GLM
 from specrouter.chat.formats.gpt_oss import GPT_OSS
 from specrouter.chat.formats.granite import GRANITE3
@@ -11,7 +14,6 @@ from specrouter.chat.formats.known import FORMATS
 from specrouter.chat.formats.llama3 import LLAMA3
 from specrouter.chat.formats.mistral import MISTRAL, MISTRAL_LISTED
 from specrouter.chat.formats.qwen import QWEN, QWEN_XML
-from specrouter.chat.formats.smollm2 import SMOLLM2
 from specrouter.chat.parser import FormatParser
 from specrouter.chat.reader import Reader
 from specrouter.sampling.json_schema import Schema
@@ -59,7 +61,7 @@ def xml(**values):
             ("", "", [F, G]),
         ),
         (
-            SMOLLM2,
+            GENERIC,
             f'<tool_call>[{CALL}, {{"name":"g","arguments":{{}}}}]</tool_call>Done',
             ("", "Done", [F, G]),
         ),
@@ -112,6 +114,42 @@ def xml(**values):
             f"<|message|>Wait.<|end|><|start|>assistant{TO_F}{ARGUMENTS}<|call|>",
             ("hm", "Wait.", [F]),
         ),
+        (
+            GPT_OSS,
+            "<|channel|> analysis<|message|> hm<|end|><|start|> assistant<|channel|> final"
+            "<|message|>  Yes",
+            ("hm", " Yes", []),
+        ),
+        (
+            deepseek.DEEPSEEK_R1,
+            "<think>hm</think>\n\nSo:<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f"
+            f"\n```json\n{ARGUMENTS}\n```\n<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+            ("hm", "So:", [F]),
+        ),
+        (functionary.FUNCTIONARY_3_2, "all\n>>> 1\nSo.>>>g\n{}", ("", ">>> 1\nSo.", [G])),
+        (
+            others.APRIEL,
+            "Here are my reasoning steps:\nhm\n[BEGIN FINAL RESPONSE]\nYes\n[END FINAL RESPONSE]",
+            ("hm", "Yes", []),
+        ),
+        (
+            cohere.COMMAND_A,
+            "<|START_THINKING|>hm<|END_THINKING|><|START_RESPONSE|>Yes<|END_RESPONSE|>",
+            ("hm", "Yes", []),
+        ),
+        (
+            others.SOLAR,
+            "<|think|>hm<|end|><|begin|>assistant<|content|>So<|end|><|begin|>assistant"
+            "<|tool_calls|><|tool_call:begin|>a1<|tool_call:name|>g<|tool_call:args|>{}",
+            ("hm", "So", [G]),
+        ),
+        (
+            QWEN_XML,
+            "<tool_call><function=f><parameter=n>1</parameter>",
+            ("", "", [("f", '{"n": 1')]),
+        ),
+        (QWEN_XML, '<tool_call><function=f>{"n": 1}', ("", '<tool_call><function=f>{"n": 1}', [])),
+        (GLM, "<tool_call>f", ("", "<tool_call>f", [])),
         (GPT_OSS, "today, with no header", ("", "today, with no header", [])),
     ],
 )
@@ -123,7 +161,9 @@ def test_calls_are_found_however_the_text_is_cut(form, text, expected, data):
     )
 
 
-@pytest.mark.parametrize("form", [QWEN, LLAMA3, QWEN_XML, GLM, GEMMA, MISTRAL])
+@pytest.mark.parametrize(
+    "form", [QWEN, LLAMA3, QWEN_XML, GLM, GEMMA, MISTRAL, functionary.FUNCTIONARY_3_1]
+)
 @given(
     st.lists(
         st.sampled_from(
@@ -161,7 +201,7 @@ def test_arguments_stream_and_only_a_possible_marker_waits():
 
 
 def test_one_call_at_most_and_reasoning_that_the_prompt_opened():
-    assert parse(SMOLLM2, [f"<tool_call>[{CALL}, {CALL}]"], several=False) == ("", "", [F])
+    assert parse(GENERIC, [f"<tool_call>[{CALL}, {CALL}]"], several=False) == ("", "", [F])
     assert parse(QWEN, ["hm</think>Yes"], stage="thinking") == ("hm", "Yes", [])
 
 
@@ -194,6 +234,9 @@ def test_any_jumble_of_markup_reads_the_same_whole_or_letter_by_letter(form, dat
         CALL,
         TO_F,
         xml(s=1),
+        form.written([{"function": {"name": "f", "arguments": {"s": "a"}}}] * 2)
+        if isinstance(form, WritableFormat)
+        else "",
     ]
     text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=12)))
     assert parse(form, [text]) == parse(form, [*text, ""])

@@ -19,21 +19,27 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Of a messag
 
 @dataclass(frozen=True, kw_only=True)
 class ChatFormat(ABC):
-    signs: tuple[str, ...] = ()  # A template of this family holds them all.
+    signs: tuple[str, ...] = ()  # If its calls alone do not tell it: what its templates all hold.
     opener: str = "<tool_call>"  # Of a call, or of a list of them.
     closer: str = "</tool_call>"
     between: str = "\n"  # A closer and the next opener.
     think_opener: str = "<think>"
     think_closer: str = "</think>"
+    text_opener: str = ""  # Of an answer in words. It is dropped,
+    text_closers: tuple[str, ...] = ()  # as is any of these.
     others: tuple[str, ...] = ()  # Further markers in its answers.
     ends: tuple[str, ...] = ()  # Tokens that end a turn, though a checkpoint may not list them.
     parallel: bool = True  # Whether a turn may hold several calls.
     calls_apart: bool = False  # Whether its templates drop or misplace text beside a call.
+    trained: bool = True  # Whether the model knows it from its training.
 
     def markers(self, calling: bool) -> tuple[str, ...]:
         """Those that must reach its reader even if they are special tokens."""
-        calls = (self.opener, self.closer, *self.others) if calling else ()
-        return tuple(filter(None, (self.think_opener, self.think_closer, *calls)))
+        always = self.think_opener, self.think_closer, self.text_opener, *self.text_closers
+        return tuple(filter(None, (*always, *(self.call_markers() if calling else ()))))
+
+    def call_markers(self) -> tuple[str, ...]:
+        return self.opener, self.closer, *self.others
 
     def fit(self, message: Message) -> Messages:
         """A message of the history, as this family's templates need it."""
@@ -46,19 +52,24 @@ class ChatFormat(ABC):
         opened = stage != "answer" and (yield from reader.take_spaced(self.think_opener))
         if opened or stage == "thinking":
             yield from self._read_thinking(reader)
+        if self.text_opener and stage != "answer":
+            yield from reader.take_spaced(self.text_opener)
         yield from self.read_answer(reader)
 
     def read_answer(self, reader: Reader) -> Reading[None]:
-        if not reader.functions:
+        markers = [self.opener] * bool(reader.functions) + [*self.text_closers]
+        if not markers:
             yield from reader.pass_on(reader.say)
         while (yield from reader.peek()):
             start = reader.at
-            if not (yield from reader.take_spaced(self.opener)):
-                yield from reader.pass_on(reader.say, self.opener, padding="\n")
-            elif (yield from self.read_calls(reader)):
-                yield from reader.skip(SPACE)
-            else:
-                reader.say(reader.since(start))
+            if reader.functions and (yield from reader.take_spaced(self.opener)):
+                if (yield from self.read_calls(reader)):
+                    yield from reader.skip(SPACE)
+                else:
+                    reader.say(reader.since(start))
+            elif (yield from reader.pass_on(reader.say, *markers, padding="\n")):
+                for closer in self.text_closers:
+                    yield from reader.take_spaced(closer)
 
     @abstractmethod
     def read_calls(self, reader: Reader) -> Reading[bool]:
@@ -70,7 +81,9 @@ class ChatFormat(ABC):
 
     def answer_in_lark(self, lark: Lark, text: str) -> str:
         """An answer that is `text` and has no calls."""
-        return text
+        before = f"({lark.text(self.text_opener)})? " if self.text_opener else ""
+        after = f" ({lark.text(self.text_closers[-1])})?" if self.text_closers else ""
+        return f"{before}{text}{after}"
 
     @abstractmethod
     def call_in_lark(self, lark: Lark, name: str, parameters: Schema, alone: bool) -> str:
@@ -80,7 +93,7 @@ class ChatFormat(ABC):
         """An answer of calls. If it is `free`, text may come before them, or instead of them."""
         rest = self.list_in_lark(lark, call, several)
         if free:
-            return f"{lark.prose()} | {lark.until(self.opener)} {rest}"
+            return f"{self.answer_in_lark(lark, lark.prose())} | {lark.until(self.opener)} {rest}"
         return f"{lark.text(self.opener)} {rest}"
 
     def list_in_lark(self, lark: Lark, call: str, several: bool) -> str:
@@ -114,3 +127,12 @@ class ChatFormat(ABC):
         yield from reader.skip(SPACE)
         ended = called and not (yield from reader.peek()) and reader.finish_reason == "stop"
         return ended and self.think_closer not in reader.since(start)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WritableFormat(ChatFormat):
+    """It can also serve a template that leaves out the tools, or an assistant's calls."""
+
+    @abstractmethod
+    def written(self, calls: list[dict[str, Any]], text: str = "") -> str:
+        """An answer of this text and then these calls."""

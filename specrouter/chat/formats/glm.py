@@ -10,7 +10,7 @@ def _glm(gap: str, sign: str) -> TaggedCalls:
         before_key=f"{gap}<arg_key>",
         after_key=f"</arg_key>{gap}<arg_value>",
         after_value="</arg_value>",
-        before_closer=gap,
+        after_call=gap,
         ends=("<|observation|>",),
     )
 

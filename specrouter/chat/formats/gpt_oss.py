@@ -1,4 +1,7 @@
-"""gpt-oss: an answer is several messages. Each one's header names a channel, or a function."""
+"""gpt-oss: an answer is several messages. Each one's header names a channel, or a function.
+
+LLM-jp 4 writes the same, with a space after each marker.
+"""
 
 import re
 from dataclasses import dataclass
@@ -34,7 +37,7 @@ class GptOss(ChatFormat):
             yield from reader.pass_on(emit, *_ENDS, _CHANNEL, f" {_TO}")
             yield from reader.take(*_ENDS)
         while (yield from reader.peek()):
-            yield from reader.take_spaced(_START)
+            yield from reader.take_spaced("<|start|>", "assistant")
             if not (yield from self.read_calls(reader)):
                 yield from reader.pass_on(reader.say, *_ENDS)
             yield from reader.take(*_ENDS)
@@ -47,10 +50,10 @@ class GptOss(ChatFormat):
             reader.at = start
             return False
         header = yield from reader.gather(_BODY)
-        yield from reader.take(_BODY)
+        yield from reader.take(f"{_BODY} " if f"{_CHANNEL} " in header else _BODY, _BODY)
         if (recipient := _RECIPIENT.search(header)) and reader.begin(recipient[1]):
             yield from reader.pass_on(reader.argue, *_ENDS)
-        elif f"{_CHANNEL}analysis" in header:
+        elif f"{_CHANNEL}analysis" in header.replace(" ", ""):
             yield from reader.pass_on(reader.think, *_ENDS)
         else:
             return False
@@ -69,7 +72,7 @@ class GptOss(ChatFormat):
         headers = (
             lark.text(f"{address}{kind}{_BODY}")
             for address in (channel + to, to + channel)
-            for kind in (_JSON, " json")
+            for kind in (_JSON, " json", " <|constrain|> json")
         )
         return f"({' | '.join(headers)}) {lark.json(parameters)}"
 

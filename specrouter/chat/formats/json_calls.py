@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specrouter.chat.cursor import SPACE, Reading, discard
-from specrouter.chat.formats.format import ChatFormat
+from specrouter.chat.formats.format import WritableFormat
 from specrouter.chat.reader import Reader
 from specrouter.sampling.json_schema import Schema
 from specrouter.sampling.lark import Lark, quoted
@@ -14,18 +14,18 @@ AROUND_CALLS = SPACE + "[],;"
 
 
 @dataclass(frozen=True, kw_only=True)
-class JsonCalls(ChatFormat):
+class JsonCalls(WritableFormat):
     listed: bool = False
     key: str = "arguments"
     padding: str = ""  # Inside the markers of a call that is not listed.
 
-    def written(self, calls: list[dict[str, Any]]) -> str:
-        """For a template that leaves an assistant's calls out."""
+    def written(self, calls: list[dict[str, Any]], text: str = "") -> str:
         functions = [call["function"] for call in calls]
         objects = [{"name": each["name"], self.key: each["arguments"]} for each in functions]
         texts = (json.dumps(x, ensure_ascii=False) for x in ([objects] if self.listed else objects))
         before, after = self.opener + self.padding, self.padding + self.closer
-        return self.between.join(before + text + after for text in texts)
+        gap = self.padding if text else ""
+        return text + gap + self.between.join(before + each + after for each in texts)
 
     def read_calls(self, reader: Reader) -> Reading[bool]:
         called = False

@@ -16,5 +16,5 @@ QWEN_XML = TaggedCalls(
     after_key=">",
     padding="\n",
     after_value="</parameter>",
-    before_closer="\n</function>\n",
+    after_call="\n</function>\n",
 )

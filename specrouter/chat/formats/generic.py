@@ -1,8 +1,11 @@
-"""SmolLM2: a JSON list of calls. Its template has no place for tools, so this suits any model."""
+"""For a template of no known family: a JSON list of calls, which the model is told of in words.
+
+SmolLM2 was trained on this form.
+"""
 
 import json
 
-from specrouter.chat.formats.format import Tools
+from specrouter.chat.formats.format import Tools, WritableFormat
 from specrouter.chat.formats.json_calls import JsonCalls
 
 _INSTRUCTIONS = """You can call these functions:
@@ -10,13 +13,15 @@ _INSTRUCTIONS = """You can call these functions:
 
 If none of them suits the request, or you already have its result, answer in plain words.
 Otherwise reply with nothing but your calls, in this form:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>"""
+{example}"""
+_EXAMPLE = {"function": {"name": "function_name", "arguments": {"argument_name": "value"}}}
 
-SMOLLM2 = JsonCalls(listed=True)
+GENERIC = JsonCalls(listed=True, trained=False)
 
 
-def instructions(tools: Tools) -> str:
-    return _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
+def instructions(tools: Tools, form: WritableFormat) -> str:
+    listed = json.dumps(tools, ensure_ascii=False)
+    return _INSTRUCTIONS.format(tools=listed, example=form.written([_EXAMPLE]))
 
 
 def report(results: list[str]) -> str:
