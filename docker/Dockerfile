@@ -13,6 +13,8 @@ FROM python:3.12-slim AS base
 RUN useradd --create-home --uid 1000 specrouter && install -d -o specrouter /models /state
 COPY --from=build /opt/specrouter /opt/specrouter
 ENV PATH=/opt/specrouter/bin:$PATH
+# The working folder may hold downloaded models. No Python file in it is ever imported.
+ENV PYTHONSAFEPATH=1
 ENV HF_HOME=/models
 ENV SPECROUTER_STATE_DIR=/state
 ENV SPECROUTER_HOST=0.0.0.0

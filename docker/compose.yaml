@@ -10,12 +10,47 @@ services:
       args:
         TORCH_INDEX: ${TORCH_INDEX:-}
     environment:
-      SPECROUTER_POOL: ${SPECROUTER_POOL:-smollm2}
       SPECROUTER_API_KEY: ${SPECROUTER_API_KEY:?set a key for clients}
       SPECROUTER_ADMIN_KEY: ${SPECROUTER_ADMIN_KEY:?set a key for the admin routes}
-      HF_TOKEN: ${HF_TOKEN:-}
-    ports: ["127.0.0.1:8000:8000"]
-    volumes: ["models:/models", "state:/state"]
+      SPECROUTER_LOG_FORMAT: ${SPECROUTER_LOG_FORMAT:-json}
+      # Each of these is passed on if it is set.
+      SPECROUTER_POOL:
+      SPECROUTER_TARGET:
+      SPECROUTER_DRAFT:
+      SPECROUTER_QUANTIZATION:
+      SPECROUTER_THREADS:
+      SPECROUTER_BACKEND:
+      SPECROUTER_INSTRUCTION_SET:
+      SPECROUTER_HUB_KERNELS:
+      SPECROUTER_SERVED_MODEL_NAME:
+      SPECROUTER_MAX_MODEL_LEN:
+      SPECROUTER_KV_MEMORY:
+      SPECROUTER_KV_DTYPE:
+      SPECROUTER_DISK_CACHE:
+      SPECROUTER_MAX_RUNNING:
+      SPECROUTER_MAX_QUEUE:
+      SPECROUTER_CHAT_TEMPLATE:
+      SPECROUTER_ALLOW_ORIGIN:
+      SPECROUTER_ALLOW_HOST:
+      SPECROUTER_ROOT_PATH:
+      SPECROUTER_GENERATION_CONFIG:
+      SPECROUTER_OVERRIDE_GENERATION_CONFIG:
+      SPECROUTER_REQUEST_TIMEOUT:
+      SPECROUTER_DRAIN_TIMEOUT:
+      SPECROUTER_STEP_TIMEOUT:
+      SPECROUTER_PREFIX_CACHE:
+      SPECROUTER_LENGTH_POLICY:
+      SPECROUTER_PROFILE:
+      SPECROUTER_REPLICAS:
+      SPECROUTER_RAY_ADDRESS:
+      SPECROUTER_LOG_STEPS:
+      HF_TOKEN:
+      HF_ENDPOINT:
+      HF_HUB_OFFLINE:
+    ports: ["127.0.0.1:${SPECROUTER_PORT:-8000}:8000"]
+    # Your own models, pool files and templates. Name them by their paths within this folder.
+    volumes: ["${MODELS_DIR:-./models}:/local:ro", "models:/models", "state:/state"]
+    working_dir: /local
     restart: unless-stopped
     stop_grace_period: 35s # Longer than --drain-timeout.
 

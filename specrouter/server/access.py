@@ -17,6 +17,7 @@ from specrouter.server.errors import error_response
 
 # The pages hold no data, and ask for the key themselves. With a slash, each leads to its page.
 OPEN_PATHS = ("/health", "/", "/dashboard/", "/docs/", *dashboard.FILES)
+_PROXY_HEADERS = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|via")
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,12 @@ class Access:
             if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?", host):
                 raise SetupError(f"--allow-host is {host!r}; write it like llm.example.com")
 
-    def refusal(self, path: str, host: str, sent: Sequence[str]) -> Response | None:
+    def refusal(self, scope: Scope, sent: Sequence[str]) -> Response | None:
+        """`sent` are the keys in the request's headers."""
+        path, headers = scope["path"], Headers(scope=scope)
         local = _is_loopback(self.address)
         # A web page can point its own name at this machine, but cannot forge the Host header.
-        if local and not _is_loopback(name := _name_in(host)):
+        if local and not _is_loopback(name := _name_in(headers.get("host", ""))):
             if name not in map(_name_in, self.hosts):
                 return error_response(403, "that Host is not answered here; see --allow-host")
             local = False  # It has come through a proxy.
@@ -48,7 +51,8 @@ class Access:
             return None
         keys = (*self.api_keys, self.admin_key) if self.api_keys else ()
         if path.startswith("/admin"):
-            if not self.admin_key and (self.api_keys or not local):
+            proxied = self.root_path or _is_marked_by_a_proxy(scope)
+            if not self.admin_key and (self.api_keys or proxied or not local):
                 return error_response(403, "/admin is closed; start the server with --admin-key")
             keys = (self.admin_key,) if self.admin_key else ()
         if keys and not _valid(sent, keys):
@@ -80,14 +84,21 @@ class Gate:
         key = _valid(sent, (*self._access.api_keys, self._access.admin_key))
         cache_scope = hashlib.sha256(key.encode()).hexdigest() if self._access.api_keys else ""
         scope.setdefault("state", {})["cache_scope"] = cache_scope
-        refusal = self._access.refusal(scope["path"], headers.get("host", ""), sent)
+        refusal = self._access.refusal(scope, sent)
         return await (refusal or self._app)(scope, receive, send)
 
 
 def _valid(sent: Sequence[str], keys: Sequence[str | None]) -> str:
     """The first key sent that is one of these, if any is. A client may fill in both headers."""
-    pairs = ((own.encode("latin-1"), key) for own in sent for key in keys if key)
-    return next((key for own, key in pairs if secrets.compare_digest(own, key.encode())), "")
+    pairs = ((given.encode("latin-1"), key) for given in sent for key in keys if key)
+    return next((key for given, key in pairs if secrets.compare_digest(given, key.encode())), "")
+
+
+def _is_marked_by_a_proxy(scope: Scope) -> bool:
+    """A proxy may connect from this machine and rewrite Host. nginx adds no header unless it is
+    told to, but its older versions speak HTTP/1.0, as today's clients never do."""
+    has_mark = any(map(_PROXY_HEADERS.fullmatch, Headers(scope=scope)))
+    return has_mark or scope["http_version"] == "1.0"
 
 
 def _name_in(host: str) -> str:

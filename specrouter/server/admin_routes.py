@@ -74,7 +74,7 @@ def admin_routes(engines: Engines, responses: Counter) -> APIRouter:
             audits["differed"] += other["differed"]
             audits["differences"] += other["differences"]
         state = max(states, key=lambda state: state["guard_tripped"])  # The others soon follow it.
-        arms = await asyncio.to_thread(compare, [trace for own in traces for trace in own])
+        arms = await asyncio.to_thread(compare, [trace for kept in traces for trace in kept])
         return {**state, "audits": audits, **arms}
 
     @routes.put("/admin/rollout")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +14,21 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from specrouter.engine.request import Output, Request
-from specrouter.errors import SpecRouterError
+from specrouter.errors import EngineError, SpecRouterError
 from specrouter.intake.compiler import compile_grammar, is_light
 from specrouter.library import SpecRouter
 from specrouter.server.dialects import Dialect, dialect_of
 from specrouter.server.errors import Overtime, describe
 
+log = logging.getLogger(__name__)
+
 KEEP_ALIVE_S = 5  # Well under the 30 or 60 s after which proxies give up on a silent stream.
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the stream back until its buffer is full.
+]
 _GRACE_S = 5  # For a stream that ran out of time to send that error.
 # Their own, so that heavy grammars keep no other request from being tokenised.
 _COMPILERS = ThreadPoolExecutor(2, "specrouter-grammars")
@@ -39,6 +46,10 @@ class Reply(Protocol):
 
     def chunks(self, index: int, output: Output) -> list[dict[str, Any]]:
         """When streaming, this is called in place of `add`."""
+
+    def keep_alive(self) -> list[dict[str, Any]]:
+        """The API's events for a silent stream, if it has any. Some clients' timers ignore the
+        comment that is sent otherwise."""
 
 
 class _Left(Exception):
@@ -143,22 +154,33 @@ class Answer(Response):
     async def _send_stream(self, reply: Reply, dialect: Dialect, send: Send) -> None:
         def events(index: int, output: Output) -> str:
             spell = _spelt if output.prompt_logprobs else json.dumps
-            return "".join(dialect.event(chunk, spell) for chunk in reply.chunks(index, output))
+            try:
+                return "".join(dialect.event(chunk, spell) for chunk in reply.chunks(index, output))
+            except SpecRouterError:
+                raise
+            except Exception as error:  # The status is sent, so only an event can tell the client.
+                name = self._requests[index].name
+                log.exception("%s failed", name)
+                raise EngineError(f"internal error; the log has {name}") from error
 
         async def emit(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        last_sent = self._loop.time()
         try:
             while not reply.is_complete:
                 try:
-                    async with asyncio.timeout(KEEP_ALIVE_S):
+                    async with asyncio.timeout_at(last_sent + KEEP_ALIVE_S):
                         index, output = await self._next()
                 except TimeoutError:
-                    await emit(": waiting\n\n")
-                    continue
-                work = partial(events, index, output)
-                await emit(await asyncio.to_thread(work) if output.prompt_logprobs else work())
+                    text = "".join(map(dialect.event, reply.keep_alive())) or ": waiting\n\n"
+                else:
+                    work = partial(events, index, output)
+                    text = await asyncio.to_thread(work) if output.prompt_logprobs else work()
+                if text:  # There is none while thinking is hidden, or a call is held back.
+                    await emit(text)
+                    last_sent = self._loop.time()
         except SpecRouterError as error:
             await emit(dialect.failure(*describe(error)), more=False)
         else:

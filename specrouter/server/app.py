@@ -17,7 +17,7 @@ from specrouter.server import errors, openapi
 from specrouter.server.access import Access, Gate
 from specrouter.server.admin_routes import admin_routes
 from specrouter.server.apis.anthropic.routes import anthropic_routes
-from specrouter.server.apis.llamacpp.infill import infill_routes
+from specrouter.server.apis.llamacpp.routes import llamacpp_routes
 from specrouter.server.apis.openai.routes import openai_routes, tokenizer_routes
 from specrouter.server.apis.responses.routes import responses_routes
 from specrouter.server.apis.service import Service
@@ -45,7 +45,13 @@ def create_app(
 def client_routes(router: SpecRouter, names: Sequence[str], request_timeout: float) -> APIRouter:
     _ = router.pool.tokenizer.for_grammars  # Built on first use, it would stop every stream.
     routes, service = APIRouter(), Service(router, names, request_timeout)
-    for api in (openai_routes, responses_routes, anthropic_routes, infill_routes, tokenizer_routes):
+    for api in (
+        openai_routes,
+        responses_routes,
+        anthropic_routes,
+        llamacpp_routes,
+        tokenizer_routes,
+    ):
         routes.include_router(api(service))
     return routes
 

@@ -49,6 +49,7 @@ ANTHROPIC = Dialect(_anthropics, _anthropics, names_events=True)
 _BY_PATH = {
     "/v1/messages": ANTHROPIC,
     "/v1/responses": Dialect(stream_error=_as_an_event, names_events=True),
+    "/completion": Dialect(),
     "/infill": Dialect(),
     "": Dialect(end="data: [DONE]\n\n"),
 }

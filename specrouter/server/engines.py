@@ -32,7 +32,7 @@ class OneEngine:
 
     def __init__(self, router: SpecRouter, settings: Settings, save: Save) -> None:
         self._engine = router.engine
-        self.monitor = self._engine.call(lambda door: Monitor(door, settings, save)).result()
+        self.monitor = self._engine.call(lambda control: Monitor(control, settings, save)).result()
 
     @property
     def can_serve(self) -> bool:

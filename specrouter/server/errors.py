@@ -92,7 +92,7 @@ class Named:
                 MutableHeaders(scope=message)["x-request-id"], started = name, message["status"]
                 if dialect_of(scope["path"]) is ANTHROPIC:
                     MutableHeaders(scope=message)["request-id"] = name
-                if scope["path"].startswith(("/v1/", "/infill")):
+                if scope["path"].startswith(("/v1/", "/completion", "/infill")):
                     self._count(started)
             elif 400 <= started < 499 and message.get("body"):
                 _log_refusal(name, scope, started, message["body"])

@@ -25,6 +25,7 @@ _EXAMPLES = {
     "/v1/messages/count_tokens": _CHAT,
     "/v1/responses": {"input": "What is the capital of France?", "max_output_tokens": 32},
     "/v1/responses/input_tokens": {"input": "What is the capital of France?"},
+    "/completion": {"prompt": "The capital of France is", "n_predict": 16},
     "/infill": {"input_prefix": "def add(a, b):\n", "input_suffix": "\n", "n_predict": 16},
     "/tokenize": {"prompt": "The capital of France is"},
     "/detokenize": {"tokens": [100, 101]},
@@ -167,14 +168,20 @@ class ModelList(BaseModel):
     data: list[ModelCard]
 
 
+class Piece(BaseModel):
+    id: int
+    piece: str | list[int]
+
+
 class Tokenized(BaseModel):
     count: int
     max_model_len: int
-    tokens: list[int]
+    tokens: list[int] | list[Piece]
 
 
 class Detokenized(BaseModel):
     prompt: str
+    content: str
 
 
 def streamable(

@@ -12,6 +12,22 @@ from specrouter.server.errors import error_response
 
 Paths = Callable[[], Collection[str]]  # With replicas, some are added after the guards.
 
+_ONLY_TEXT = "this server only generates text"
+# Routes of Ollama, llama.cpp, vLLM, LM Studio, TGI and OpenAI, and what to tell their clients.
+_PEERS_ROUTES = {
+    r"/api/chat|/api/v\d/chat(/completions)?": "use {root}/v1/chat/completions",
+    r"/(api/(v1/)?)?generate(_stream)?|/api/v0/completions": "use {root}/v1/completions",
+    r"/api/(tags|ps)|/api/v\d/models": "use {root}/v1/models",
+    r"/api/(show|version)|/info|/version": "use {root}/props",
+    r"/api/(pull|push|create|copy|delete)|/models/(un)?load": "give `specrouter serve` the model",
+    r"/apply-template|(/v1)?/chat/completions/input_tokens": "send the chat to {root}/tokenize",
+    r"/slots(/.*)?|/load": "use {root}/metrics",
+    r"/ping": "use {root}/health",
+    r"(/api)?(/v\d)?/(embed|embeddings?|rerank|reranking|score|pooling|classify)": _ONLY_TEXT,
+    r"/(audio|images|moderations)(/.*)?": _ONLY_TEXT,
+    r"/lora-adapters|/v1/(un)?load_lora_adapter": "merge the adapter into the model",
+}
+
 
 class UnderRoot:
     """Takes the root off a path, if the proxy has not. The guards then see what the routes see."""
@@ -39,12 +55,19 @@ def not_found(root: str, paths: Paths) -> ASGIApp:
             address = f"../{path.split('/')[-2]}{query and '?'}{query}"
             await RedirectResponse(address)(scope, receive, send)
         else:
-            known = [each for each in paths() if "{" not in each]
-            nearest = max(known, key=lambda each: _likeness(path[:100], each))
-            message = f"there is no route {path[:100]}; the nearest is {root}{nearest}"
+            message = f"there is no route {path[:100]}; {_advice(path[:100], root, paths())}"
             await error_response(404, message, code="unknown_route")(scope, receive, send)
 
     return answer
+
+
+def _advice(path: str, root: str, paths: Collection[str]) -> str:
+    for pattern, advice in _PEERS_ROUTES.items():
+        # A client may have been given an address that ends in /v1.
+        if re.fullmatch(f"(/v1)?({pattern})/?", path):
+            return advice.format(root=root)
+    known = [each for each in paths if "{" not in each]
+    return f"the nearest is {root}{max(known, key=lambda each: _likeness(path, each))}"
 
 
 def _likeness(asked: str, known: str) -> float:

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import httpx
 import pytest
+import typer
 
 from specrouter import SpecRouter
+from specrouter.cli.app import app
+from specrouter.models.pool_file import choose_pool
 from specrouter.server.access import Access
 from specrouter.server.app import create_app
 from tests.live import eventually, free_port, program, serve_app
@@ -48,6 +51,34 @@ def test_compose_accepts_the_files_and_they_agree_with_one_another(files):
     [secret] = services["prometheus"]["secrets"]
     assert config["secrets"][secret["source"]]["environment"] == "SPECROUTER_API_KEY"
     assert f"/run/secrets/{secret['source']}" in (DOCKER / "prometheus/prometheus.yml").read_text()
+
+
+def server_with(variables):
+    done = compose(["compose.yaml"], SECRETS | variables)
+    assert done.returncode == 0, done.stderr
+    server = json.loads(done.stdout)["services"]["server"]
+    return server, {
+        name: value for name, value in server["environment"].items() if value is not None
+    }
+
+
+def test_every_option_of_serve_reaches_the_container_if_it_is_set():
+    options = typer.main.get_command(app).commands["serve"].params
+    fixed = {None, "SPECROUTER_HOST", "SPECROUTER_PORT", "SPECROUTER_STATE_DIR"}  # By the image.
+    given = {option.envvar: "a b" for option in options if option.envvar not in fixed}
+    server, environment = server_with(given | {"SPECROUTER_PORT": "8080"})
+    assert environment == given | {"SPECROUTER_API_KEY": "user"}
+    assert [(port["published"], port["target"]) for port in server["ports"]] == [("8080", 8000)]
+    assert server_with({})[1].keys() - SECRETS == {"SPECROUTER_LOG_FORMAT"}
+
+
+def test_a_local_model_is_found_from_the_containers_working_folder(folder, monkeypatch):
+    server, environment = server_with({"MODELS_DIR": str(folder), "SPECROUTER_TARGET": "big"})
+    [mount] = [each for each in server["volumes"] if each["target"] == server["working_dir"]]
+    assert mount["read_only"]
+    monkeypatch.chdir(mount["source"])
+    pool = choose_pool(environment.get("SPECROUTER_POOL"), environment["SPECROUTER_TARGET"], ())
+    assert Path(pool.target.model, "config.json").is_file()
 
 
 @pytest.mark.parametrize("missing", SECRETS)

@@ -1,13 +1,14 @@
-"""Two replicas on two Ray nodes, all on the loopback address."""
+"""Two replicas on a private cluster, and on two Ray nodes, all on the loopback address."""
 
+import ipaddress
 import json
 import os
 import signal
 from contextlib import ExitStack
 
+import grpc
 import psutil
 import pytest
-from ray.cluster_utils import Cluster
 
 from specrouter import SetupError, SpecRouter
 from specrouter.server.replicas.balance import prefix_of, ranked
@@ -62,10 +63,14 @@ def test_a_prefix_keeps_its_replica_until_that_is_overloaded_or_gone():
 
 def test_replicas_share_out_only_what_is_free():
     nodes = [{"CPU": 8, "GPU": 2}, {"CPU": 4}]
-    assert share_out(nodes, {"CPU": 12, "GPU": 2}, 2, None) == {"num_cpus": 4, "num_gpus": 1}
-    assert share_out(nodes, {"CPU": 7, "GPU": 1}, 2, None) == {"num_cpus": 3, "num_gpus": 0}
+    assert share_out(nodes, {"CPU": 12, "GPU": 2}, 2, None, True) == {"num_cpus": 4, "num_gpus": 1}
+    assert share_out(nodes, {"CPU": 7, "GPU": 2}, 2, None, False) == {"num_cpus": 3, "num_gpus": 0}
+    assert share_out(nodes[1:], {"CPU": 4}, 2, None, True) == {"num_cpus": 2, "num_gpus": 0}
     with pytest.raises(SetupError, match="too few free CPUs"):
-        share_out(nodes, {"CPU": 7}, 2, 4)
+        share_out(nodes, {"CPU": 7}, 2, 4, False)
+    for gpus in (0, 1):
+        with pytest.raises(SetupError, match=f"a GPU of its own, and the cluster has {gpus} free"):
+            share_out(nodes, {"CPU": 7, "GPU": gpus}, 2, None, True)
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +83,8 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def http(model, tmp_path_factory):
     with private_ray():
+        from ray.cluster_utils import Cluster  # Ray reads its environment when it is imported.
+
         head = {"num_cpus": 1, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
@@ -122,6 +129,40 @@ def replica_processes():
         if "ServeReplica" in p.name() + " ".join(p.cmdline())
     ]
     return sorted(titled, key=lambda process: " ".join(process.cmdline()))
+
+
+def refusals(port):
+    """The statuses of calls without a token. A port has only some of these services."""
+    methods = [
+        "/ray.rpc.NodeInfoGcsService/GetClusterId",
+        "/ray.rpc.NodeManagerService/GetSystemConfig",
+        "/ray.rpc.ObjectManagerService/Pull",
+        "/ray.rpc.CoreWorkerService/NumPendingTasks",
+        "/ray.serve.ASGIService/HandleRequest",
+    ]
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        calls = [channel.unary_unary(method).future(b"", timeout=60) for method in methods]
+        return {call.code().name for call in calls}
+
+
+def test_a_private_cluster_listens_on_loopback_alone_and_wants_its_token(model):
+    careless = "import os; os.environ['RAY_AUTH_MODE'] = 'disabled'"
+    flags = "--target", model, "--replicas", "2", "--threads", "1"
+    with serve_process(*flags, first=careless) as (process, http):
+        http.post("/v1/completions", json=BODY | {"prompt": "a"}).raise_for_status()
+        front = psutil.Process(process.pid)
+        sockets = [
+            (each.name(), *connection.laddr)
+            for each in (front, *front.children(recursive=True))
+            for connection in each.net_connections()
+            if connection.status == psutil.CONN_LISTEN
+        ]
+        assert len([name for name, *_ in sockets if "ServeRep" in name]) == 4
+        for name, host, _ in sockets:
+            assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, name
+        for name, _, port in sockets:
+            if name in ("gcs_server", "raylet") or "ServeRep" in name:
+                assert refusals(port) - {"UNIMPLEMENTED"} == {"UNAUTHENTICATED"}, name
 
 
 def test_replicas_on_two_nodes_answer_as_one_server_does(http, model, prompts):

@@ -12,25 +12,11 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
 from specrouter.server.access import Access
-
-PARAMETERS = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Zürich"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-FUNCTION = {"name": "weather", "description": "Today's."}
-CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
-USER = {"role": "user", "content": "Rain?"}
+from tests.server.weather_call import CALL, FUNCTION, PARAMETERS, USER, saying
 
 
 class Trip(pydantic.BaseModel):
     rain: bool
-
-
-def saying(words, **more):
-    """Makes a model with random weights say this."""
-    return {"guided_choice": [words], **more}
 
 
 # Each of these three asks in its API's own terms, and returns (thinking, text, calls), the tokens
@@ -341,9 +327,9 @@ def test_a_last_message_of_the_assistants_is_continued_in_every_api(chatty):
         ({"input": "a" * 3000}, "input"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input"),
         ({"input": [{"type": ["message"]}]}, "input"),
-        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"tool_choice": {"type": "function", "name": "absent"}}, "tool_choice"),
-        ({"text": {"verbosity": "low"}}, "verbosity"),
+        ({"input": [USER, {"type": "compaction_trigger"}]}, "input"),
         ({"top_logprobs": 2}, "top_logprobs"),
     ],
     ids=range(12),

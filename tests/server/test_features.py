@@ -13,23 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specrouter import SpecRouter
-from specrouter.chat.formats import smollm2
+from specrouter.chat.formats import generic
 from specrouter.intake.checks import build_request
 from tests import tiny
+from tests.server.trip_tools import MESSAGES, SCHEMA, TOOLS
 
-MESSAGES = [{"role": "user", "content": "Hello"}]
 CHAIN = {"chain": ["far", "near", "big"], "lengths": [2, 4]}
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Zürich"]}, "days": {"$ref": "#/$defs/few"}},
-    "required": ["city", "days"],
-    "additionalProperties": False,
-    "$defs": {"few": {"type": "integer", "minimum": 1, "maximum": 9}},
-}
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
-    {"type": "function", "function": {"name": "clock"}},
-]
 FORMAT = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
 FEATURES = {
     "n": 2,
@@ -255,7 +244,7 @@ def test_tool_choice_is_enforced_and_results_go_back_in(roomy):
     plain = [
         *MESSAGES,
         {"role": "assistant", "content": written},
-        {"role": "user", "content": smollm2.report(["rain"])},
+        {"role": "user", "content": generic.report(["rain"])},
     ]
     assert reply.usage == ask(roomy, {"messages": plain, "max_tokens": 0}).usage
 
@@ -279,7 +268,7 @@ def test_a_grammar_waits_for_reasoning_that_the_prompt_opened(router):
 def test_the_tokenizer_routes(http, client):
     reply = http.post("/tokenize", json={"prompt": "né</s>"}).json()
     assert (reply["count"], reply["max_model_len"]) == (4, 512)
-    assert http.post("/detokenize", json={"tokens": reply["tokens"]}).json() == {"prompt": "né</s>"}
+    assert http.post("/detokenize", json={"tokens": reply["tokens"]}).json()["prompt"] == "né</s>"
     assert http.post("/tokenize", json={"messages": MESSAGES}).json()["count"] == 25
     assert http.post("/detokenize", json={"tokens": [258]}).status_code == 400
     assert http.post("/tokenize", json={"prompt": "a" * 300_000}).status_code == 400

@@ -171,7 +171,7 @@ def test_a_bad_field_is_a_400_that_names_it(http, change):
         ({"messages": []}, 400, None),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, None),
         ({"messages": MESSAGES, "chat_template_kwargs": {"chat_template": "x"}}, 400, None),
-        ({"messages": MESSAGES, "max_tokens": 500}, 400, "context_length_exceeded"),
+        ({"messages": MESSAGES * 99, "max_tokens": 500}, 400, "context_length_exceeded"),
         ({"messages": MESSAGES, "model": "other"}, 404, "model_not_found"),
         (" " * (9 << 20), 413, None),
         ({"messages": MESSAGES, "x": json.loads("[" * 64 + "]" * 64)}, 400, None),
@@ -215,7 +215,8 @@ def test_a_bad_request_does_not_disturb_a_running_stream(http, held):
 def test_a_client_that_leaves_stops_its_generation(http, router, held, stream):
     def eventually(running):
         states = (
-            router.engine.call(lambda door: sum(door.occupancy()[:2])).result() or held.wait(0.01)
+            router.engine.call(lambda control: sum(control.occupancy()[:2])).result()
+            or held.wait(0.01)
             for _ in range(1000)
         )
         return running in states

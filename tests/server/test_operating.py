@@ -122,20 +122,21 @@ def test_metrics_agree_with_the_responses(folder):
         for family in text_string_to_metric_families(text)
         for sample in family.samples
     }
-    own = reply["metrics"]["speculative_decoding"]
+    counts = reply["metrics"]["speculative_decoding"]
     expected = {
-        ("spec_decode_num_drafts_total",): 2 * own["num_spec_steps"],
-        ("spec_decode_num_draft_tokens_total",): 2 * own["num_draft_tokens"],
-        ("spec_decode_num_accepted_tokens_total",): 2 * own["num_accepted_draft_tokens"],
+        ("spec_decode_num_drafts_total",): 2 * counts["num_spec_steps"],
+        ("spec_decode_num_draft_tokens_total",): 2 * counts["num_draft_tokens"],
+        ("spec_decode_num_accepted_tokens_total",): 2 * counts["num_accepted_draft_tokens"],
         ("spec_decode_num_accepted_tokens_per_pos_total", "0"): 2
-        * sum(own["acceptance_histogram"][1:]),
-        ("level_verdicts_total", "near", "accepted", "big"): 2 * own["num_accepted_draft_tokens"],
+        * sum(counts["acceptance_histogram"][1:]),
+        ("level_verdicts_total", "near", "accepted", "big"): 2
+        * counts["num_accepted_draft_tokens"],
         ("generation_tokens_total",): 80,
         ("prefix_cache_queries_total",): 72,
         ("prefix_cache_hits_total",): 32,
         ("time_to_first_token_seconds_count",): 2,
         ("e2e_request_latency_seconds_count",): 2,
-        ("inter_token_latency_seconds_count",): 2 * own["chains"][0]["steps"],
+        ("inter_token_latency_seconds_count",): 2 * counts["chains"][0]["steps"],
         ("num_requests_running",): 0,
         ("num_requests_waiting",): 0,
         ("http_responses_total", "400"): 1,
@@ -150,7 +151,7 @@ def test_metrics_agree_with_the_responses(folder):
     assert "".join(part["text"] for part in choice["proposers"]) == choice["text"]
     assert (set(proposers), proposers.count("big")) == (
         set(PIN["chain"]),
-        40 - own["num_accepted_draft_tokens"],
+        40 - counts["num_accepted_draft_tokens"],
     )
 
 

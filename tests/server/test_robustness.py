@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specrouter import EngineError, SpecRouter
+from specrouter.chat.parser import FormatParser
 from specrouter.server import answering
 from specrouter.server.access import Access
 from specrouter.server.apis.openai import replies
@@ -25,6 +26,15 @@ SHORT = {"prompt": "abc", "max_tokens": 3, "ignore_eos": True}
 
 def events(lines):
     return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def test_a_stream_whose_parser_fails_ends_with_an_error_event(http, monkeypatch):
+    monkeypatch.setattr(FormatParser, "feed", lambda *_: 1 / 0)
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3, "stream": True}
+    reply = http.post("/v1/chat/completions", json=body)
+    *_, last = events(reply.text.splitlines())
+    assert last["error"]["message"].endswith(reply.headers["x-request-id"])
+    assert http.post("/v1/completions", json=SHORT).status_code == 200
 
 
 def test_a_full_queue_answers_429_and_then_recovers(serving, folder, held):
@@ -89,7 +99,7 @@ def test_a_request_past_its_time_limit_is_ended(serving, router, held):
         whole = http.post("/v1/completions", json=SHORT)
         streamed = events(http.post("/v1/completions", json=LONG).iter_lines())
     assert (whole.status_code, streamed[-1]) == (504, whole.json())
-    assert not router.engine.call(lambda door: sum(door.occupancy()[:2])).result()
+    assert not router.engine.call(lambda control: sum(control.occupancy()[:2])).result()
 
 
 def test_a_reader_that_stalls_holds_up_nobody(http, router):

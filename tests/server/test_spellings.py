@@ -6,7 +6,9 @@ import re
 import pytest
 
 from specrouter import SetupError, SpecRouter
-from tests.server.test_apis import CALL, FUNCTION, PARAMETERS, USER, saying
+from specrouter.engine.queue import Queue
+from specrouter.server.access import Access
+from tests.server.weather_call import CALL, FUNCTION, PARAMETERS, USER, saying
 
 GO = {"prompt": "go go go go", "max_tokens": 12, "temperature": 0, "ignore_eos": True}
 FLAG = {
@@ -71,7 +73,7 @@ def test_minus_one_is_no_seed_and_no_limit(http):
         {"thinking_token_budget": 0},
         {"prompt_logprobs": 0},
         {"reasoning_effort": "high"},
-        {"repeat_last_n": 64, "repeat_penalty": 1.1},
+        {"repeat_last_n": -2},
         {"repeat_penalty": 1000},
         {"repeat_penalty": 2, "repetition_penalty": 3},
         {"structured_outputs": {"structural_tag": "{}"}},
@@ -114,6 +116,16 @@ def test_a_cache_salt_keeps_prefixes_apart(http):
         return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached(salt) for salt in "aab"] == [0, 32, 0]
+
+
+def test_turns_go_by_api_key_whatever_the_salt(serving, monkeypatch):
+    add, keys = Queue.add, []
+    monkeypatch.setattr(Queue, "add", lambda queue, g: keys.append(g.owners[0]) or add(queue, g))
+    with serving(Access(api_keys=("a", "b"))) as http:
+        for key, salt in [("a", None), ("a", "1"), ("a", "2"), ("b", "1")]:
+            body, headers = GO | {"prompt": "salt", "cache_salt": salt}, {"x-api-key": key}
+            http.post("/v1/completions", json=body, headers=headers).raise_for_status()
+    assert keys[0] == keys[1] == keys[2] != keys[3]
 
 
 def test_tokenize_counts_what_chat_would_send(chatty):

@@ -4,7 +4,7 @@ import pytest
 
 from specrouter import SpecRouter
 from tests import tiny
-from tests.server.test_features import MESSAGES, TOOLS
+from tests.server.trip_tools import MESSAGES, TOOLS
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 """What every API's request body shares. Bodies settle types, and `intake` checks ranges."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
 
 from specrouter.intake.checks import NO_LIMIT
 from specrouter.intake.sampling import MAX_BIASES, RANGES
@@ -10,6 +11,7 @@ from specrouter.routing.cost import MAX_LENGTH
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # A long list must not become as many errors.
+TypeName = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]  # Warnings repeat it.
 MaxTokens = Annotated[int, Field(ge=NO_LIMIT)]
 
 _NEVER = -100  # The lowest bias.
@@ -34,6 +36,22 @@ class Body(BaseModel):
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+def fields_of(item: Any) -> dict[str, Any]:
+    """A discriminator is given JSON when a body is read, and a model when it is echoed."""
+    return item if isinstance(item, dict) else getattr(item, "__dict__", {})
+
+
+def by_type(known: Collection[str], usual: str = "other") -> Discriminator:
+    """Tells the members of a union apart by `type`, which is `usual` if it is left out. Clients
+    add types all the time, so one that is not known gets the tag "other"."""
+
+    def tag(item: Any) -> str:
+        kind = str(fields_of(item).get("type") or usual)
+        return kind if kind in known else "other"
+
+    return Discriminator(tag)
 
 
 class TextPart(Body):
@@ -121,6 +139,7 @@ class GenerationBody(Body):
     frequency_penalty: float | None = _ranged("frequency_penalty")
     repetition_penalty: float | None = _ranged("repetition_penalty")
     repeat_penalty: float | None = _ranged("repetition_penalty")
+    repeat_last_n: int | None = _ranged("repeat_last_n")
     logit_bias: Biases | None = None
     seed: int | None = _ranged("seed")
 

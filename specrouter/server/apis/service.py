@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from starlette.requests import Request as HttpRequest
@@ -21,7 +22,13 @@ from specrouter.server.answering import Answer, Reply
 from specrouter.server.apis.bodies import GenerationBody
 from specrouter.server.apis.spellings import aliases_in, settings_of
 
-_MOST_TOKENS = 1 << 18  # That are counted, or the context if that is longer.
+_MOST_TOKENS = 1 << 18
+_LONGEST_NAME = 256  # That a pattern matches. Every chunk of a stream repeats the name.
+
+
+def most_counted(pool: Pool) -> int:
+    """The most tokens of a text that are worked out."""
+    return max(_MOST_TOKENS, pool.context)
 
 
 @dataclass(frozen=True)
@@ -45,16 +52,22 @@ class Order:
 class Service:
     def __init__(self, router: SpecRouter, extra_names: Sequence[str], timeout_s: float) -> None:
         self.pool = router.pool
-        self.names = list(
-            dict.fromkeys([*extra_names, self.pool.spec.target.model, self.pool.spec.name])
-        )
-        self.most_tokens = max(_MOST_TOKENS, self.pool.context)
+        self._patterns = [name for name in extra_names if "*" in name or "?" in name]
+        plain = [name for name in extra_names if name not in self._patterns]
+        self.names = list(dict.fromkeys([*plain, self.pool.spec.target.model, self.pool.spec.name]))
+        self.most_tokens = most_counted(self.pool)
+        self.defaults = router.defaults  # Of sampling.
+        self.max_running = router.options.max_running
         self._router = router
         self._timeout_s = timeout_s
 
     def check_name(self, name: str | None) -> None:
-        if name not in (None, *self.names):
-            message = f"that model is not served here; use {' or '.join(self.names)}"
+        if name is None or name in self.names:
+            return
+        if len(name) > _LONGEST_NAME or not any(fnmatchcase(name, p) for p in self._patterns):
+            message = (
+                f"that model is not served here; use {' or '.join(self.names + self._patterns)}"
+            )
             raise RequestError(message, "model", "model_not_found")
 
     def answer(
@@ -67,11 +80,12 @@ class Service:
         """`prepare` takes the body."""
 
         def prepared() -> tuple[list[Request], Reply]:
-            scope = http.state.cache_scope
+            client = scope = http.state.cache_scope
             if body.cache_salt:
                 scope = hashlib.sha256(ascii((scope, body.cache_salt)).encode()).hexdigest()
             with _as_spelt(body.own_names | aliases_in(body)):
-                settings = settings_of(body) | {"scope": scope, "defaults": self._router.defaults}
+                settings = settings_of(body) | {"scope": scope, "client": client}
+                settings["defaults"] = self.defaults
                 model = body.model or self.names[0]
                 return prepare(body, Order(self.pool, model, http.state.name, settings))
 
@@ -97,6 +111,6 @@ def _as_spelt(names: dict[str, str]) -> Iterator[None]:
     except RequestError as error:
         if not error.param or error.param not in names:
             raise
-        own, (first, space, rest) = names[error.param], str(error).partition(" ")
-        message = (own if first == error.param else first) + space + rest
-        raise RequestError(message, own, error.code) from error
+        spelt, (first, space, rest) = names[error.param], str(error).partition(" ")
+        message = (spelt if first == error.param else first) + space + rest
+        raise RequestError(message, spelt, error.code) from error

@@ -27,7 +27,6 @@ _ALIASES = {
 }
 _SHAPES: dict[str, Kind] = {**GUIDED, "json_schema": "json", "grammar": "grammar"}
 _BUDGETS = ("thinking_token_budget", "reasoning_budget", "thinking_budget_tokens")
-_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 # Fields that shape a prompt or an answer, for the routes that do not have them. Each has the values
 # that ask for nothing. So does anything empty, zero or false, except where true is such a value.
@@ -77,10 +76,6 @@ def settings_of(body: GenerationBody) -> dict[str, Any]:
         if name != "max_tokens" and settings.get(name, given[alias]) != given[alias]:
             raise RequestError(f"give only one of {name} and {alias}", alias)
         settings[name] = given[alias]
-    penalised = any(settings.get(name, idle) != idle for name, idle in _PENALTIES.items())
-    if penalised and (body.model_extra or {}).get("repeat_last_n", -1) != -1:
-        message = "repeat_last_n can only be -1: penalties here count every token"
-        raise RequestError(message, "repeat_last_n")
     if body.limit_is_ceiling or aliases_in(body).get("max_tokens") == "n_predict":
         settings["ceiling"] = settings.pop("max_tokens", None)
     settings["prediction"] = body.prediction and joined(body.prediction.content, "")

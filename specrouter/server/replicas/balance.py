@@ -4,6 +4,8 @@ import hashlib
 import json
 from collections.abc import Mapping
 
+from specrouter.server.apis.conversations import BILLING_LINE
+
 _PREFIX = 512  # Characters. Prompts that share this many go to one replica.
 _SLACK = 4  # Requests beyond 1.25 times the mean load, before a replica is passed over.
 # Of every API, in the order in which they enter a prompt.
@@ -34,8 +36,9 @@ def _start_of(prompt: object) -> str:
         # Later turns come after the first user message, and must not move the conversation.
         roles = [isinstance(turn, dict) and turn.get("role") == "user" for turn in prompt]
         prompt = prompt[: roles.index(True) + 1 if any(roles) else None]
-    start = prompt[:_PREFIX] if isinstance(prompt, str | list) else prompt
-    return json.dumps(start, sort_keys=True)
+    # Enough for a whole prefix to be left without the billing line.
+    start = prompt[: 2 * _PREFIX] if isinstance(prompt, str | list) else prompt
+    return BILLING_LINE.sub("", json.dumps(start, sort_keys=True), count=1)
 
 
 def ranked(prefix: bytes, loads: Mapping[int, int]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import socket
 import tempfile
@@ -12,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from specrouter.backends.cards import may_use_gpu
 from specrouter.errors import SetupError, first_line
 from specrouter.models import machine
 from specrouter.server.replicas.replica import Recipe, Replica
@@ -25,6 +27,8 @@ _SETTLE_S = 1  # For Ray to count resources as free again.
 def private_ray() -> Iterator[None]:
     """The environment for starting a head node that talks to nobody else.
 
+    It listens on loopback, and asks for a token that only this server's processes have.
+
     Even with usage reporting off, a head asks the clouds' metadata services where it runs, unless
     its home holds a cluster's description. So it gets a home with an empty one.
     """
@@ -36,7 +40,9 @@ def private_ray() -> Iterator[None]:
             PYTHONUSERBASE=site.getuserbase(),
             SPECROUTER_HOME=str(Path.home()),
             RAY_USAGE_STATS_ENABLED="0",
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system: advertise loopback.
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system: keep to loopback.
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN=secrets.token_hex(),
         )
         try:
             yield
@@ -61,7 +67,7 @@ def deployed(recipe: Recipe, count: int, address: str | None, port: int) -> Iter
             raise SetupError(
                 '--replicas needs Ray; pip install ".[ray]" in the checkout'
             ) from error
-        own: dict[str, Any] = (
+        private: dict[str, Any] = (
             {}
             if address
             else {
@@ -70,7 +76,7 @@ def deployed(recipe: Recipe, count: int, address: str | None, port: int) -> Iter
             }
         )
         try:
-            ray.init(address or "local", logging_level=logging.ERROR, **own)
+            ray.init(address or "local", logging_level=logging.ERROR, **private)
         except (ConnectionError, ValueError) as error:
             raise SetupError(f"cannot join Ray at {address}: {first_line(error)}") from error
         stack.callback(ray.shutdown)
@@ -85,7 +91,8 @@ def deployed(recipe: Recipe, count: int, address: str | None, port: int) -> Iter
             time.sleep(_SETTLE_S)
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        resources = share_out(nodes, ray.available_resources(), count, recipe.options.threads)
+        threads, on_gpus = recipe.options.threads, may_use_gpu(recipe.pool, recipe.options.backend)
+        resources = share_out(nodes, ray.available_resources(), count, threads, on_gpus)
         recipe = replace(recipe, options=replace(recipe.options, threads=resources["num_cpus"]))
         log.info("Starting %d replicas, each with %s", count, resources)
         deployment = serve.deployment(
@@ -115,9 +122,16 @@ def deployed(recipe: Recipe, count: int, address: str | None, port: int) -> Iter
 
 
 def share_out(
-    nodes: list[dict[str, float]], free: dict[str, float], count: int, threads: int | None
+    nodes: list[dict[str, float]],
+    free: dict[str, float],
+    count: int,
+    threads: int | None,
+    on_gpus: bool,
 ) -> dict[str, int]:
-    """Equal parts of what is free, each within one node."""
+    """Equal parts of what is free, each within one node.
+
+    A pool plans for nearly all of a GPU's memory, so no two replicas may share one.
+    """
 
     def most(resource: str) -> int:
         sizes = [int(node.get(resource, 0)) for node in nodes]
@@ -132,4 +146,9 @@ def share_out(
         raise SetupError(
             f"the cluster has too few free CPUs for {count} replicas; lower --replicas or --threads"
         )
-    return {"num_cpus": threads or most("CPU"), "num_gpus": most("GPU")}
+    if on_gpus and not most("GPU") and any(node.get("GPU") for node in nodes):
+        raise SetupError(
+            f"each of the {count} replicas needs a GPU of its own, and the cluster has "
+            f"{int(free.get('GPU', 0))} free; lower --replicas, or use --backend native"
+        )
+    return {"num_cpus": threads or most("CPU"), "num_gpus": most("GPU") if on_gpus else 0}

@@ -64,7 +64,7 @@ class Fleet:
 
     async def change(self, changes: dict[str, Any]) -> str | None:
         async with self._lock:
-            settings = replace(self._revision[1], **changes)
+            settings = self._revision[1].changed(**changes)
             for refusal in (await self._ask_all(lambda h: h.refusal.remote(settings))).values():
                 if refusal:
                     raise RequestError(*refusal)
@@ -159,7 +159,7 @@ class Fleet:
         return dict(sorted(answers.items()))
 
     def _revise(self, changes: dict[str, Any]) -> str | None:
-        self._revision = self._revision[0] + 1, replace(self._revision[1], **changes)
+        self._revision = self._revision[0] + 1, self._revision[1].changed(**changes)
         return save_changes(self._state_file, changes)
 
     def _lose(self, index: int) -> None:

@@ -36,10 +36,31 @@ class Recipe:
     logs: tuple[str, bool]
 
 
+def _listen_on_the_nodes_address() -> None:
+    """Ray Serve would open this replica's gRPC port on every address, and has no setting for
+    that. On a private cluster, the node's address is loopback."""
+    import ray
+    from ray.serve._private import replica as serve_replica
+
+    add_port, host = serve_replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
+def _hide_the_gpus_of_others() -> None:
+    """Ray leaves every GPU visible to an actor that it gave none."""
+    import ray
+
+    if not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 class Replica:
     def __init__(self, recipe: Recipe) -> None:
         if home := os.environ.get("SPECROUTER_HOME"):  # See `cluster.private_ray`.
             os.environ["HOME"] = home
+        _listen_on_the_nodes_address()
+        _hide_the_gpus_of_others()
         configure_logs(*recipe.logs)
         self._router = SpecRouter(recipe.pool, **vars(recipe.options))
         self._engine = OneEngine(self._router, Settings(), save=lambda _: None)

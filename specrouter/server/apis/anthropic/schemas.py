@@ -2,11 +2,71 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, Tag
 
-from specrouter.server.apis.bodies import Body, GenerationBody, List, ResponseFormat, TextPart
-from specrouter.server.apis.conversations import MAX_MESSAGES, Effort, Name, Part, TemplateBody
+from specrouter.server.apis.bodies import (
+    Body,
+    GenerationBody,
+    List,
+    ResponseFormat,
+    TextPart,
+    TypeName,
+    by_type,
+)
+from specrouter.server.apis.conversations import (
+    MAX_MESSAGES,
+    Effort,
+    FunctionTool,
+    Name,
+    Part,
+    TemplateBody,
+)
 from specrouter.server.openapi import Reported
+
+
+class ClientTool(Body):
+    type: Literal["custom"] = "custom"
+    name: Name
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+    defer_loading: bool = False
+
+    @property
+    def function(self) -> FunctionTool:
+        return FunctionTool(
+            name=self.name,
+            description=self.description,
+            parameters=self.input_schema,
+            strict=self.strict,
+        )
+
+
+class ProviderTool(Body):
+    """One that Anthropic runs or defines. It is left out."""
+
+    type: TypeName
+    name: str = ""
+
+
+Tool = Annotated[
+    Annotated[ClientTool, Tag("custom")] | Annotated[ProviderTool, Tag("other")],
+    by_type(["custom"], usual="custom"),
+]
+
+
+class ToolReference(Body):
+    """It names one of the request's tools, or has the definition of a new one."""
+
+    type: TypeName
+    tool_name: Name | None = None
+    name: Name | None = None
+    definition: Tool | None = None
+
+
+class ToolChangeBlock(Body):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ToolReference
 
 
 class ToolUseBlock(Body):
@@ -16,29 +76,38 @@ class ToolUseBlock(Body):
     input: dict[str, Any] = {}
 
 
+ResultPart = Annotated[
+    Annotated[ToolReference, Tag("tool_reference")] | Annotated[Part, Tag("other")],
+    by_type(["tool_reference"]),
+]
+
+
 class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | List[TextPart] = ""
+    content: str | List[ResultPart] = ""
     is_error: bool = False
 
 
-ContentBlock = Annotated[Part | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+ContentBlock = Annotated[
+    Annotated[ToolUseBlock, Tag("tool_use")]
+    | Annotated[ToolResultBlock, Tag("tool_result")]
+    | Annotated[ToolChangeBlock, Tag("tool_addition")]
+    | Annotated[ToolChangeBlock, Tag("tool_removal")]
+    | Annotated[Part, Tag("other")],
+    by_type(["tool_use", "tool_result", "tool_addition", "tool_removal"]),
+]
+
+
+class OutputConfig(Body):
+    effort: Effort | None = None
+    format: ResponseFormat | None = None
 
 
 class BlockMessage(Body):
     role: Literal["system", "user", "assistant"]
-    content: str | List[ContentBlock]
-
-
-class ClientTool(Body):
-    """The server runs no tools of its own."""
-
-    type: Literal["custom"] = "custom"
-    name: Name
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool = False
+    content: str | List[ContentBlock] = ""
+    output_config: OutputConfig = OutputConfig()  # Its effort holds from this message on.
 
 
 class ToolChoice(Body):
@@ -53,11 +122,6 @@ class Thinking(Body):
     display: str | None = None
 
 
-class OutputConfig(Body):
-    effort: Effort | None = None
-    format: ResponseFormat | None = None
-
-
 class Metadata(Body):
     user_id: str | None = None
 
@@ -66,7 +130,7 @@ class CountBody(TemplateBody):
     model: str | None = None
     messages: Annotated[List[BlockMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | List[TextPart] = ""
-    tools: List[ClientTool] = []
+    tools: List[Tool] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

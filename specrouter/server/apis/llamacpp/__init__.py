@@ -1,1 +1,1 @@
-"""llama.cpp's route for filling in the middle."""
+"""llama.cpp's own routes."""

@@ -79,7 +79,11 @@ class ChatChoice:
         self._first = {"role": "assistant", "content": ""}
 
     def piece(self, output: Output) -> dict[str, Any]:
-        events = [event for own in events_by_token(self._parser, output) for event in own]
+        events = [
+            event
+            for token_events in events_by_token(self._parser, output)
+            for event in token_events
+        ]
         delta: dict[str, Any] = self._first | _delta(events, self._body.shows_reasoning)
         if self._body.functions and "tool_calls" in delta:  # As it was before there were tools.
             delta["function_call"] = delta["tool_calls"][0]["function"]

@@ -73,6 +73,10 @@ class OpenAiReply:
             chunks[-1] |= self._report()
         return chunks
 
+    def keep_alive(self) -> list[dict[str, Any]]:
+        """None: benchmarks would take an empty chunk for the first token."""
+        return []
+
     def _choice(self, index: int, output: Output) -> dict[str, Any]:
         choice = self._choices[index]
         fields = choice.piece(output) if self._body.stream else choice.whole(output)

@@ -58,24 +58,38 @@ def tokenizer_routes(service: Service) -> APIRouter:
     routes, pool, most = APIRouter(), service.pool, service.most_tokens
     tokenizer = pool.tokenizer
 
+    def with_piece(token: int) -> dict[str, Any]:
+        """Part of a character is given as its bytes."""
+        data = tokenizer.bytes_of(token)
+        try:
+            return {"id": token, "piece": data.decode()}
+        except UnicodeDecodeError:
+            return {"id": token, "piece": list(data)}
+
     @routes.post("/tokenize", response_model=openapi.Tokenized)
     def tokenize(body: TokenizeBody) -> Response:
         refuse_unsupported(body, _SHAPE_A_PROMPT)
-        if body.messages and body.prompt is None:
+        text = body.content if body.prompt is None else body.prompt
+        if body.messages and text is None:
             tokens = service.tokens_of(conversation_of(body, body.messages))
-        elif body.prompt is not None and not (body.messages or body.tools):
-            added = body.add_special_tokens is not False
-            tokens = service.countable(tokenizer.encode(body.prompt, most, added))
+        elif text is not None and not (body.messages or body.tools):
+            added = body.add_special_tokens
+            if added is None:  # vLLM adds them unless it is told not to, and llama.cpp if told to.
+                added = body.prompt is not None or body.add_special
+            text = text if body.parse_special else tokenizer.as_text(text, most, "prompt")
+            tokens = service.countable(tokenizer.encode(text, most, added))
         else:
             raise RequestError("give either prompt, or messages and any tools", "prompt")
-        return AsciiJSON({"count": len(tokens), "max_model_len": pool.context, "tokens": tokens})
+        listed = list(map(with_piece, tokens)) if body.with_pieces else tokens
+        return AsciiJSON({"count": len(tokens), "max_model_len": pool.context, "tokens": listed})
 
     @routes.post("/detokenize", response_model=openapi.Detokenized)
     def detokenize(body: DetokenizeBody) -> Any:
         if len(body.tokens) > most:
             raise RequestError(f"there are more than {most} tokens; send them in parts", "tokens")
         check_tokens("tokens", body.tokens, pool.source.architecture.vocabulary)
-        return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)}
+        text = tokenizer.decode(body.tokens, skip_special_tokens=False)
+        return {"prompt": text, "content": text}  # vLLM's name, and llama.cpp's.
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:

@@ -90,7 +90,9 @@ class ToolsBody(TemplateBody):
 
 
 class ChatBody(ChoicesBody, ToolsBody):
-    """Unknown fields are ignored, and null means absent."""
+    """Unknown fields are ignored, and null means absent. `max_tokens` is only a ceiling."""
+
+    limit_is_ceiling = True
 
     messages: Messages
     logprobs: bool = False
@@ -102,6 +104,11 @@ class TokenizeBody(ToolsBody):
 
     prompt: str | None = None
     messages: Messages | None = None
+    # llama.cpp's spelling of `prompt`, and its options.
+    content: str | None = None
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
 
 
 class DetokenizeBody(Body):

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from specrouter.chat.conversation import Conversation
@@ -10,7 +11,7 @@ from specrouter.errors import RequestError
 from specrouter.intake import infill
 from specrouter.intake.checks import Prompt
 from specrouter.server.apis import conversations
-from specrouter.server.apis.conversations import FunctionTool, Mode, call_of, message_of
+from specrouter.server.apis.conversations import FunctionTool, Mode, Part, call_of, message_of
 from specrouter.server.apis.openai.choices import ChatChoice, Choice, TextChoice
 from specrouter.server.apis.openai.replies import OpenAiReply
 from specrouter.server.apis.openai.schemas import (
@@ -24,6 +25,8 @@ from specrouter.server.apis.openai.schemas import (
     ToolSubset,
 )
 from specrouter.server.apis.service import Order
+
+_MEDIA_OF_RESULT = "Attached media from tool result:"  # opencode begins a user's message so.
 
 
 def prepare_completion(body: CompletionBody, order: Order) -> tuple[list[Request], OpenAiReply]:
@@ -50,7 +53,7 @@ def prepare_completion(body: CompletionBody, order: Order) -> tuple[list[Request
         echoes += [echo] * body.n
     requests = _choices_of(built, body.n)
     choices: list[Choice] = [
-        TextChoice(tokenizer, *own) for own in zip(requests, echoes, strict=True)
+        TextChoice(tokenizer, *pair) for pair in zip(requests, echoes, strict=True)
     ]
     return requests, OpenAiReply(body, order.model, requests, choices)
 
@@ -82,8 +85,25 @@ def conversation_of(body: ToolsBody, messages: list[Message]) -> Conversation:
             mode, only = subset.mode, [tool.function.name for tool in subset.tools]
         case other:
             mode = other
-    plain = list(map(_plain, messages))
+    plain = list(map(_plain, _with_media_in_results(messages)))
     return conversations.conversation_of(body, plain, functions, mode, only=only, several=several)
+
+
+def _with_media_in_results(messages: list[Message]) -> list[Message]:
+    """As a user's turn, media would end the loop of calls, whose thinking a template drops."""
+    kept = messages[:1]
+    for previous, message in pairwise(messages):
+        follows_result = (previous.role, message.role) == ("tool", "user")
+        if follows_result and (parts := _parts(message)) and parts[0].words == _MEDIA_OF_RESULT:
+            kept[-1] = previous.model_copy(update={"content": _parts(previous) + parts})
+        else:
+            kept.append(message)
+    return kept
+
+
+def _parts(message: Message) -> list[Part]:
+    content = message.content
+    return [Part(type="text", text=content)] if isinstance(content, str) else content
 
 
 def _plain(message: Message) -> dict[str, Any]:
@@ -93,8 +113,8 @@ def _plain(message: Message) -> dict[str, Any]:
     ]
     if message.function_call and not calls:
         calls = [call_of(None, message.function_call.name, message.function_call.arguments)]
-    own = message_of(message.role, message.content or message.refusal)
-    return {**(message.model_extra or {}), **own, "tool_calls": calls}
+    plain = message_of(message.role, message.content or message.refusal)
+    return {**(message.model_extra or {}), **plain, "tool_calls": calls}
 
 
 def _prompts(body: CompletionBody) -> list[Prompt]:

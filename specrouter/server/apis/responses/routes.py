@@ -22,7 +22,8 @@ def responses_routes(service: Service) -> APIRouter:
     @routes.post("/responses/input_tokens")
     def input_tokens(body: InputBody) -> dict[str, str | int]:
         service.check_name(body.model)
-        count = len(service.tokens_of(conversation_of(body)))
+        conversation, _ = conversation_of(body)
+        count = len(service.tokens_of(conversation))
         return {"object": "response.input_tokens", "input_tokens": count}
 
     async def stored_response(name: str) -> Response:

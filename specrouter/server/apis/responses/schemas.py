@@ -4,16 +4,80 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
-from specrouter.server.apis.bodies import Body, GenerationBody, List, MaxTokens, ResponseFormat
+from specrouter.server.apis.bodies import (
+    Body,
+    GenerationBody,
+    List,
+    MaxTokens,
+    ResponseFormat,
+    TypeName,
+    by_type,
+    fields_of,
+)
 from specrouter.server.apis.conversations import (
     MAX_MESSAGES,
-    FunctionTool,
     Mode,
     Name,
     Part,
+    Reasoning,
     TemplateBody,
 )
 from specrouter.server.openapi import Reported
+
+
+class NamedTool(Body):
+    """A function, or a custom tool, whose input is one free text."""
+
+    type: Literal["function", "custom"]
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+    format: dict[str, Any] = {}  # A custom tool's.
+
+
+class Namespace(Body):
+    type: Literal["namespace"]
+    name: Name
+    description: str | None = None
+    tools: List[NamedTool]
+
+
+class ToolSearch(Body):
+    """It is offered only if the client runs it."""
+
+    type: Literal["tool_search"]
+    execution: str = "server"
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ProviderTool(Body):
+    """One that OpenAI runs or defines. It is left out."""
+
+    type: TypeName
+
+
+Tool = Annotated[
+    Annotated[NamedTool, Tag("function")]
+    | Annotated[NamedTool, Tag("custom")]
+    | Annotated[Namespace, Tag("namespace")]
+    | Annotated[ToolSearch, Tag("tool_search")]
+    | Annotated[ProviderTool, Tag("other")],
+    by_type(["function", "custom", "namespace", "tool_search"]),
+]
+
+
+class ChosenTool(Body):
+    type: TypeName
+    name: str = ""
+    namespace: str = ""
+
+
+class ChosenTools(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: List[ChosenTool]
 
 
 class MessageItem(Body):
@@ -23,6 +87,14 @@ class MessageItem(Body):
     status: str = "completed"
 
 
+class AgentMessageItem(Body):
+    """From another of the client's agents."""
+
+    type: Literal["agent_message"]
+    author: str = ""
+    content: str | List[Part]
+
+
 class ReasoningItem(Body):
     type: Literal["reasoning"]
     content: List[Part] = []
@@ -30,16 +102,37 @@ class ReasoningItem(Body):
 
 
 class CallItem(Body):
-    type: Literal["function_call"]
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
+    namespace: str = ""
     arguments: str | dict[str, Any] = "{}"
+    input: str = ""  # A custom tool's.
 
 
 class ResultItem(Body):
-    type: Literal["function_call_output"]
-    call_id: str
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str = ""
     output: str | List[Part] = ""
+
+
+class SearchCallItem(Body):
+    type: Literal["tool_search_call"]
+    call_id: str = ""
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolsItem(Body):
+    """Tools that are added to the request's, or that a search has found."""
+
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: str = ""
+    tools: List[Tool] = []
+
+
+class ConfigurationItem(Body):
+    type: Literal["configuration_update"]
+    reasoning: Reasoning = Reasoning()
 
 
 class ReferenceItem(Body):
@@ -49,52 +142,59 @@ class ReferenceItem(Body):
     id: str
 
 
-def _kind(item: Any) -> Any:
-    fields = item if isinstance(item, dict) else getattr(item, "__dict__", {})
+class OtherItem(Body):
+    """Such as the call of a provider's tool. It is left out."""
+
+    type: TypeName
+
+
+_ITEM_TAGS = {
+    **dict.fromkeys(("function_call", "custom_tool_call"), "call"),
+    **dict.fromkeys(("function_call_output", "custom_tool_call_output"), "result"),
+    **dict.fromkeys(("additional_tools", "tool_search_output"), "tools"),
+    "message": "message",
+    "agent_message": "agent_message",
+    "reasoning": "reasoning",
+    "tool_search_call": "search",
+    "configuration_update": "configuration",
+    "item_reference": "reference",
+}
+
+
+def _tag_of(item: Any) -> str:
+    fields = fields_of(item)
     usual = "item_reference" if fields.keys() == {"id"} else "message"
-    return str(fields.get("type") or usual)
+    return _ITEM_TAGS.get(str(fields.get("type") or usual), "other")
 
 
 Item = Annotated[
     Annotated[MessageItem, Tag("message")]
+    | Annotated[AgentMessageItem, Tag("agent_message")]
     | Annotated[ReasoningItem, Tag("reasoning")]
-    | Annotated[CallItem, Tag("function_call")]
-    | Annotated[ResultItem, Tag("function_call_output")]
-    | Annotated[ReferenceItem, Tag("item_reference")],
-    Discriminator(_kind),
+    | Annotated[CallItem, Tag("call")]
+    | Annotated[ResultItem, Tag("result")]
+    | Annotated[SearchCallItem, Tag("search")]
+    | Annotated[ToolsItem, Tag("tools")]
+    | Annotated[ConfigurationItem, Tag("configuration")]
+    | Annotated[ReferenceItem, Tag("reference")]
+    | Annotated[OtherItem, Tag("other")],
+    Discriminator(_tag_of),
 ]
-
-
-class FlatTool(Body):
-    """Only functions: the server runs no tools of its own."""
-
-    type: Literal["function"]
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-    @property
-    def function(self) -> FunctionTool:
-        return FunctionTool(**self.model_dump(include=set(FunctionTool.model_fields)))
-
-
-class FlatSubset(Body):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"] = "auto"
-    tools: List[FlatTool]
 
 
 class TextOptions(Body):
     format: ResponseFormat = ResponseFormat(type="text")
+    verbosity: str = "medium"
 
 
 class InputBody(TemplateBody):
     model: str | None = None
     input: str | Annotated[List[Item], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
-    tools: List[FlatTool] = []
-    tool_choice: Mode | FlatTool | FlatSubset = "auto"
+    tools: List[Tool] = []
+    tool_choice: Annotated[Mode | ChosenTools | ChosenTool, Field(union_mode="left_to_right")] = (
+        "auto"
+    )
     parallel_tool_calls: bool = True
 
 
@@ -112,12 +212,14 @@ class ResponsesBody(GenerationBody, InputBody):
 
 class OutputItem(BaseModel):
     id: str
-    type: Literal["reasoning", "message", "function_call"]
+    type: Literal["reasoning", "message", "function_call", "custom_tool_call", "tool_search_call"]
     status: Literal["completed", "incomplete"]
     content: list[dict[str, Any]] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
 
 
 class ResponseUsage(BaseModel):
