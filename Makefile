@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find specrouter/backends/native/csrc -type f)
 
-.PHONY: serve test test-builds test-gpu test-sanitized lint format
+.PHONY: serve test test-benchmarks test-builds test-clients test-gpu test-sanitized lint format
 
 # For example: make serve ARGS="smollm2-small --port 8080"
 serve: .venv/installed
@@ -13,21 +13,37 @@ PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest \
     --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test: .venv/installed
-	$(PYTEST) -m "not builds" $(ARGS)
+	$(PYTEST) -m "not benchmarks and not builds and not clients" $(ARGS)
+
+# Every benchmark, briefly and on tiny models.
+test-benchmarks: .venv/installed
+	$(PYTEST) -m benchmarks tests/test_benchmarks.py $(ARGS)
 
 test-builds: .venv/installed
 	$(PYTEST) -m builds $(ARGS)
 
-# Needs only a Python that has torch, Triton, transformers and pytest: no network and no build.
+# The real Codex, opencode and Claude Code. Needs Linux, npm, bubblewrap and iproute2.
+test-clients: .venv/installed build/clients/installed
+	NEED_PROGRAMS=1 $(BIN)/pytest tests/clients $(ARGS)
+
+build/clients/installed: tests/clients/package.json
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund
+	touch $@
+
+# Needs only a Python that has torch, Triton, transformers, accelerate and pytest: no network and no
+# build. TINY=1 rehearses it on tiny models, in Triton's interpreter if there is no GPU.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+TINY_TORCH := --target random:micro --tokens 4 --repeats 1
+TINY_GPU := --target random:micro --draft random:nano --prompt 4 --tokens 3 --requests 2 --repeats 1
 test-gpu:
 	$(GPU_PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu
 	$(GPU_PYTHON) -m benchmarks.launches
-	$(GPU_PYTHON) -m benchmarks.torch_backend --target random:1b
-	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.torch_backend $(if $(TINY),$(TINY_TORCH),--target random:1b)
+	$(GPU_PYTHON) -m benchmarks.gpu $(if $(TINY),$(TINY_GPU)) $(ARGS)
 
 # The native tests, on a build with AddressSanitizer and UBSan. Needs GCC. The kernels are many
-# times slower there, so the long runs of test_near.py are left to `make test`.
+# times slower there, so the long runs of test_local_layers.py are left to `make test`.
 test-sanitized: .venv/installed
 	rm -rf build/sanitized
 	$(BIN)/pip install --quiet --no-deps --target build/sanitized . \
@@ -36,7 +52,7 @@ test-sanitized: .venv/installed
 	    LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p tests.sanitized --capture=sys \
 	    tests/backends/test_native.py tests/backends/test_blocks.py tests/models/test_gguf.py \
-	    tests/kv/test_near.py::test_each_family_drafts_for_itself_and_changes_no_token \
+	    tests/kv/test_local_layers.py::test_each_family_drafts_for_itself_and_changes_no_token \
 	    tests/kv/test_transcript.py tests/speculation/test_exactness.py -k "not real and not second_start"
 
 lint: .venv/installed

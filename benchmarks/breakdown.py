@@ -9,7 +9,7 @@ import typer
 
 from benchmarks.workload import by_kind
 from specrouter.engine.assembly import assemble
-from specrouter.engine.door import Door
+from specrouter.engine.control import EngineControl
 from specrouter.engine.options import Options
 from specrouter.intake.checks import build_request
 from specrouter.kv.cache import KvCache
@@ -55,7 +55,7 @@ def main(
         watch(each_model.executor, "forward", name)
     watch(scheduler.assigner, "assign", "Planning and scheduling")
     watch(scheduler.meter, "timed", "Profiling")
-    watch(Monitor(Door(scheduler), Settings(), print), "stepped", "Metrics and zones")
+    watch(Monitor(EngineControl(scheduler), Settings(), print), "stepped", "Metrics and zones")
 
     parts, whole, steps, tokens, outputs = Counter[str](), 0.0, 0, 0, list[Any]()
     for sample in by_kind(prompts, each, 0):

@@ -80,16 +80,16 @@ def answer(pool: Pool, prompts: list[list[int]], states: States) -> Corpus:
     answered = torch.zeros(len(texts), LENGTH, dtype=torch.bool)
     for index, text in enumerate(texts):
         answered[index] = len(text.tokens) == LENGTH
-        text.adopt_prefix()
+        text.resume()
         text.reserve([pool.target], LENGTH)
         if not index:  # The others share its template's opening.
-            executor.forward([text.span(pool.target, len(text.tokens) - 1, 0)])
+            executor.forward(text.target.spans(len(text.tokens) - 1, 0))
             text.advance(pool.target, len(text.tokens) - 1)
             text.commit()
             text.reserve([pool.target], LENGTH)
     going = dict(enumerate(texts))
     while going:
-        logits = executor.forward([t.span(pool.target, len(t.tokens), 1) for t in going.values()])
+        logits = executor.forward([t.target.spans(len(t.tokens), 1)[0] for t in going.values()])
         for (index, text), row in zip(list(going.items()), logits, strict=True):
             text.advance(pool.target, len(text.tokens))
             answered[index, len(text.tokens) - 1] = True
@@ -98,11 +98,11 @@ def answer(pool: Pool, prompts: list[list[int]], states: States) -> Corpus:
             if len(text.tokens) == LENGTH or token in pool.source.end_tokens:
                 del going[index]
             else:
-                text.tokens.append(token)
+                text.extend([token])
     tokens, kept = torch.zeros_like(answered, dtype=torch.long), []
     for index, text in enumerate(texts):
         tokens[index, : len(text.tokens)] = torch.tensor(text.tokens)
-        pages = text.resumable(pool.target)[0]
+        pages = text.target.resumable()[0]
         kept.append(states.read([page * PAGE_SIZE + i for page in pages for i in range(PAGE_SIZE)]))
     return Corpus(tokens, torch.from_numpy(np.stack(kept)).unflatten(2, (-1, width)), answered)
 
@@ -181,9 +181,9 @@ def fit_medusa(corpus: Corpus, output: Tensor) -> nn.ModuleList:
         final, asked, total = corpus.states[batch, :, -1], corpus.answered[batch], torch.zeros(())
         wanted = (final @ output.T).softmax(-1)
         for ahead, block in enumerate(blocks, 1):
-            state = final[:, :-ahead][own := asked[:, ahead:]]
+            state = final[:, :-ahead][counted := asked[:, ahead:]]
             logits = SOFTER * (state + silu(block(state))) @ output.T
-            total += cross_entropy(logits, wanted[:, ahead:][own])
+            total += cross_entropy(logits, wanted[:, ahead:][counted])
         return total / DEPTH
 
     fit(blocks, loss, len(corpus.tokens), 1)

@@ -3,13 +3,17 @@
 A model is a hub id, a folder, or one of those in `shapes.py`. Random weights agree on nothing, so
 the chain is timed with its acceptance simulated: every pass really runs, and then one logit of each
 row is raised so that it wins.
+
+Without a GPU it is a rehearsal, in Triton's interpreter, and the goals of speed are not judged.
 """
 
+import argparse
 import gc
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -18,8 +22,10 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-import typer
 
+from tests.gpu.device import GPU, interpreted
+
+# isort: split
 from benchmarks.shapes import source
 from benchmarks.torch_backend import race
 from specrouter.backends.batch import upload
@@ -38,14 +44,15 @@ from tests import tiny
 
 ACCEPTANCE = 0.8
 LENGTHS = (2, 4, 6)  # The chain is timed at each, and the best counts.
-_READ_BYTES = 2 << 30  # Far more than any cache holds.
+_DTYPE = "auto" if GPU else "float16"  # The interpreter has no bfloat16 arithmetic.
+_READ_BYTES = 2 << 30 if GPU else 1 << 20  # Far more than any GPU's cache holds.
 
 
 class Sizes(NamedTuple):
-    prompt: int
-    tokens: int
-    requests: int
-    repeats: int
+    prompt: int = 128
+    tokens: int = 256
+    requests: int = 32
+    repeats: int = 3
 
 
 class Goals:
@@ -56,11 +63,17 @@ class Goals:
         print(f"{name}: {found} (goal: {goal}) {'met' if met else 'MISSED'}", flush=True)
         self.missed += [name] * (not met)
 
+    def on_a_gpu(self, name: str, found: object, goal: str, met: bool) -> None:
+        if GPU:
+            self.hold(name, found, goal, met)
+        else:
+            print(f"{name}: {found} (goal: {goal}) not judged without a GPU", flush=True)
+
     def at_most(self, name: str, ratio: float, goal: float) -> None:
-        self.hold(name, f"{ratio:.2f}×", f"at most {goal}×", ratio <= goal)
+        self.on_a_gpu(name, f"{ratio:.2f}×", f"at most {goal}×", ratio <= goal)
 
     def at_least(self, name: str, ratio: float, goal: float) -> None:
-        self.hold(name, f"{ratio:.2f}×", f"at least {goal}×", ratio >= goal)
+        self.on_a_gpu(name, f"{ratio:.2f}×", f"at least {goal}×", ratio >= goal)
 
 
 class Engine:
@@ -75,23 +88,29 @@ class Engine:
     def run(self, seeds: Sequence[int], speculation: Any = "off") -> tuple[float, list[Output]]:
         """Seconds for each token, from when every prompt is done. Even seeds are greedy."""
         heard: list[list[Any]] = [[] for _ in seeds]
-        for seed, own in zip(seeds, heard, strict=True):
+        for seed, received in zip(seeds, heard, strict=True):
             prompt = np.random.default_rng(seed).integers(
                 2, tiny.VOCABULARY, size=self.sizes.prompt
             )
             settings: dict[str, Any] = {"max_tokens": self.sizes.tokens, "ignore_eos": True}
             settings |= {"seed": seed, "temperature": seed % 2, "top_k": 50, "top_p": 0.9}
             request = build_request(self.pool, prompt.tolist(), speculation=speculation, **settings)
-            self._scheduler.add(request, own.append)
+            self._scheduler.add(request, received.append)
         while not all(heard):
             self._scheduler.run_round()
         before, began = list(map(len, heard)), time.perf_counter()
         while self._scheduler.queue:
             self._scheduler.run_round()
         seconds = time.perf_counter() - began
-        for error in (piece for own in heard for piece in own if isinstance(piece, Exception)):
+        for error in (
+            piece for received in heard for piece in received if isinstance(piece, Exception)
+        ):
             raise error
-        timed = (piece for own, first in zip(heard, before, strict=True) for piece in own[first:])
+        timed = (
+            piece
+            for received, first in zip(heard, before, strict=True)
+            for piece in received[first:]
+        )
         return seconds / sum(len(p.token_ids) for p in timed), list(map(Output.join, heard))
 
     def token_ms(self, requests: int, speculation: Any = "off") -> float:
@@ -125,8 +144,8 @@ def simulated(pool: Pool, drafter: str) -> Iterator[None]:
     """The target always chooses token 2. At each position, the drafter does so by chance."""
     wrong = np.random.default_rng(0).random(pool.context) >= ACCEPTANCE
 
-    def forced(forward: Any, errs: bool, spans: Sequence[Span], tokens: Any = None) -> Any:
-        logits = forward(spans, tokens)
+    def forced(forward: Any, errs: bool, spans: Sequence[Span]) -> Any:
+        logits = forward(spans)
         places = [p for span in spans for p in span.positions[len(span.tokens) - span.wanted :]]
         chosen = upload(torch.from_numpy(2 + errs * wrong[places].astype(np.int64)), logits.device)
         with torch.inference_mode():
@@ -145,7 +164,7 @@ def measure_target(goals: Goals, engine: Engine, rate: float) -> None:
     model = engine.pool.models[name]
     promise, graphs = engine.pool.promise, bool(getattr(model.executor, "graphs", None))
     goals.hold(f"{name}, promise", promise, "bitwise", promise == "bitwise")
-    goals.hold(f"{name}, in graphs", graphs, "True", graphs)
+    goals.on_a_gpu(f"{name}, in graphs", graphs, "True", graphs)
     alone, read = engine.token_ms(1), model.placement.read_bytes / rate
     one, eight, many = pass_ms(model, (1, 8, sizes.prompt), sizes)
     print(f"{name}: {alone:.2f} ms a token, and {read:.2f} to read the weights")
@@ -162,7 +181,9 @@ def measure_copies(goals: Goals, engine: Engine) -> None:
     for copy, model in copies:
         if model.placement.spec.from_target:
             [ms] = pass_ms(model, [1], engine.sizes)
-            goals.hold(f"{copy}, a pass ÷ {name}'s", f"{ms / whole:.2f}×", "under 1×", ms < whole)
+            goals.on_a_gpu(
+                f"{copy}, a pass ÷ {name}'s", f"{ms / whole:.2f}×", "under 1×", ms < whole
+            )
 
 
 def measure_chain(goals: Goals, engine: Engine, drafter: str) -> None:
@@ -204,35 +225,33 @@ def measure(goals: Goals, target: ModelSpec, drafters: list[ModelSpec], sizes: S
     compare_tokens(goals, engine)
 
 
-def main(
-    target: str = "random:8b",
-    draft: str = "random:1b",
-    prompt: int = 128,
-    tokens: int = 256,
-    requests: int = 32,
-    repeats: int = 3,
-) -> None:
-    if not torch.cuda.is_available() and target == "random:8b":
-        raise SystemExit("There is no GPU here.")
-    goals, sizes = Goals(), Sizes(prompt, tokens, requests, repeats)
+def main(target: str, draft: str, sizes: Sizes) -> None:
+    if not GPU and target == "random:8b":
+        raise SystemExit("There is no GPU here. `make test-gpu TINY=1` rehearses without one.")
+    goals = Goals()
     with tempfile.TemporaryDirectory() as scratch:
         small, large = (
-            ModelSpec(model.rpartition("/")[2], source(model, Path(scratch)))
+            ModelSpec(model.rpartition("/")[2], source(model, Path(scratch)), dtype=_DTYPE)
             for model in (draft, target)
         )
 
         def copy(of: ModelSpec, bits: str) -> ModelSpec:
-            return ModelSpec(f"{of.name}-{bits}", of.model, bits, from_target=True)
+            return ModelSpec(f"{of.name}-{bits}", of.model, bits, dtype=_DTYPE, from_target=True)
 
         measure(goals, small, [copy(small, "int4"), copy(small, "int8")], sizes)
         gc.collect()
         torch.cuda.empty_cache()
-        measure(
-            goals, large, [ModelSpec(small.name, small.model, "auto"), copy(large, "int4")], sizes
-        )
+        measure(goals, large, [replace(small, quantization="auto"), copy(large, "int4")], sizes)
     if goals.missed:
         raise SystemExit(f"Missed: {'; '.join(goals.missed)}")
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    parser = argparse.ArgumentParser(description=__doc__)  # typer would need pydantic.
+    parser.add_argument("--target", default="random:8b")
+    parser.add_argument("--draft", default="random:1b")
+    for name, default in Sizes()._asdict().items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    given = vars(parser.parse_args())
+    with interpreted():
+        main(given.pop("target"), given.pop("draft"), Sizes(**given))

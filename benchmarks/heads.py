@@ -61,8 +61,8 @@ class Counts:
         arm.scheduler.observers.append(self)
 
     def stepped(self, event: Stepped) -> None:
-        own = (v for v in event.step.verdicts if v.drafter == event.step.chain[0])
-        self._agreed += (agreed for verdict in own for _, agreed in verdict.outcomes)
+        lowest = (v for v in event.step.verdicts if v.drafter == event.step.chain[0])
+        self._agreed += (agreed for verdict in lowest for _, agreed in verdict.outcomes)
 
     def ended(self, _: object) -> None:
         pass

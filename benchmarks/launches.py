@@ -5,6 +5,7 @@ is what its costliest layer adds to a decoding pass. Sampling's is for a whole p
 1 with top-k and top-p.
 """
 
+import argparse
 import json
 import os
 import tempfile
@@ -12,11 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 from unittest.mock import patch
 
 import torch
-import typer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 if not torch.cuda.is_available():
@@ -98,7 +98,7 @@ def count_all(scratch: Path) -> dict[str, dict[str, int]]:
     return {"per_layer": layers, "sampling_per_pass": sampling}
 
 
-def main(as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
+def main(as_json: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         counts = count_all(Path(scratch))
     if as_json:
@@ -111,4 +111,6 @@ def main(as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    parser = argparse.ArgumentParser(description=__doc__)  # typer would need pydantic.
+    parser.add_argument("--json", action="store_true")
+    main(parser.parse_args().json)

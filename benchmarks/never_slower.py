@@ -15,10 +15,8 @@ from specrouter.library import load_pool
 from specrouter.models.pool_file import choose_pool
 from specrouter.models.sources.safetensors import Safetensors
 
-# A file to rewrite: one of the project's own.
-FILE = Path(__file__).parent.parent / "specrouter" / "engine" / "queue.py"
 BATCHES = {1: 6, 4: 3, 16: 2}  # How many of each size.
-CASES = [*map(str, BATCHES), "random", "rewrite", "useless"]
+CASES = [*map(str, BATCHES), "random", "useless"]
 
 
 def compare(race: Race, label: str, batches: list[list[Prompt]], **settings: Any) -> None:
@@ -39,6 +37,8 @@ def main(
     prompts: Path,
     pool: str = "smollm2",
     case: list[str] = CASES,
+    rewrite: Annotated[Path | None, typer.Option(help="A Python file to have rewritten.")] = None,
+    rename: Annotated[tuple[str, str], typer.Option(help="In that file.")] = ("running", "active"),
     temperatures: Annotated[list[float] | None, typer.Option("--temperature")] = None,
     instruction_set: str | None = None,
     max_tokens: int = 40,
@@ -48,7 +48,7 @@ def main(
     spec = choose_pool(pool, None, ())
     options = Options(kv_memory=10 << 30, instruction_set=instruction_set)
     print("| Case | Tokens | Off, tokens/s | auto ÷ off | Cap on ÷ off |")
-    if set(case) - {"useless"}:
+    if rewrite or set(case) - {"useless"}:
         race = Race(load_pool(spec, options))
         for size in (size for size in BATCHES if str(size) in case):
             batches = [mixed[i * size : (i + 1) * size] for i in range(BATCHES[size])]
@@ -68,8 +68,8 @@ def main(
                     max_tokens=max_tokens,
                     ignore_eos=True,
                 )
-        if "rewrite" in case:
-            _rewrite(race)
+        if rewrite:
+            _rewrite(race, rewrite.read_text("utf-8"), *rename)
         del race
     if "useless" in case:
         with tempfile.TemporaryDirectory() as folder:
@@ -81,9 +81,8 @@ def main(
         )
 
 
-def _rewrite(race: Race) -> None:
-    code = FILE.read_text()
-    ask = f"```python\n{code}```\n\nRewrite this whole file, renaming `running` to `active`."
+def _rewrite(race: Race, code: str, old: str, new: str) -> None:
+    ask = f"```python\n{code}```\n\nRewrite this whole file, renaming `{old}` to `{new}`."
     chat: list[list[Prompt]] = [[[{"role": "user", "content": ask}]]]
     compare(race, "Rewriting a file in the prompt", chat, temperature=0, max_tokens=256)
     label = "The same, with the old file as `prediction`"

@@ -18,9 +18,9 @@ from specrouter.backends.native.executor import NativeExecutor, open_cpu
 from specrouter.kv.cache import KvCache
 from specrouter.kv.transcript import Transcript
 from specrouter.models import machine
-from specrouter.models.architecture import Experts
-from specrouter.models.bound import Bound
 from specrouter.models.executor import PAGE_SIZE, Capacity
+from specrouter.models.local_limits import LocalLimits
+from specrouter.models.parts.feed_forward import Experts
 from specrouter.models.sources.known import open_source
 
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 128)
@@ -63,37 +63,37 @@ def main(
     pages = len(steps) * ((context + max(ROWS) + 5 * repeats) // PAGE_SIZE + 2)
     with tempfile.TemporaryDirectory() as folder:
         opened = open_source(source(model, scratch or Path(folder)), Options().memo)
-        mixers = [layer.mixer for layer in opened.architecture.layers if layer.mixer.is_near]
-        bound = Bound(max(getattr(m, "window", 0) for m in mixers), len(steps)) if mixers else None
-        capacity = Capacity(pages, *((bound.pages, bound.states) if bound else (pages, 0)))
+        mixers = [mixer for mixer in opened.architecture.mixers.values() if mixer.is_local]
+        limits = LocalLimits(max(m.window for m in mixers), len(steps)) if mixers else None
+        capacity = Capacity(pages, *((limits.pages, limits.states) if limits else (pages, 0)))
         executor = NativeExecutor.load(opened, quantization, capacity, cpu)
-    cache = KvCache({"model": "model"}, pages, bound and {"model": bound})
+    cache = KvCache({"model": "model"}, pages, limits and {"model": limits})
     tokens = partial(random.choices, range(opened.architecture.vocabulary))
 
     def step(transcript: Transcript, rows: int, kept: int) -> None:
         before = len(transcript.tokens)
-        transcript.tokens += tokens(k=rows - 1)
+        transcript.extend(tokens(k=rows - 1))
         transcript.reserve(["model"], len(transcript.tokens))
-        span = transcript.span("model", len(transcript.tokens), min(rows, 16))
+        [span] = transcript.target.spans(len(transcript.tokens), min(rows, 16))
         np.argmax(executor.forward([span]), axis=1)
         transcript.advance("model", len(transcript.tokens))
         transcript.rollback(before + kept - 1)
-        transcript.tokens += tokens(k=1)
+        transcript.extend(tokens(k=1))
         transcript.commit()
 
     def begun() -> Transcript:
         transcript = Transcript(cache, prompt)
-        transcript.adopt_prefix()
+        transcript.resume()
         transcript.reserve(["model"], context)
-        while (done := transcript.computed["model"]) < context - 1:
-            end = min(done + 128, context - 1, transcript.farthest("model"))
-            executor.forward([transcript.span("model", end, 0)])
+        while (done := transcript.target.computed) < context - 1:
+            end = min(done + 128, context - 1, transcript.target.farthest())
+            executor.forward(transcript.target.spans(end, 0))
             transcript.advance("model", end)
         transcript.commit()
         return transcript
 
     prompt, read = tokens(k=context), Reader(executor)
-    if bound and not bound.window:  # So long a draft would outrun a recurrence's pages.
+    if limits and not limits.window:  # So long a draft would outrun a recurrence's pages.
         del steps[f"{ROWS[-1]} rows"]
     arms: dict[str, Callable[[], object]] = {"read": read}
     arms |= {name: partial(step, begun(), *sizes) for name, sizes in steps.items()}

@@ -10,8 +10,14 @@ from specrouter import SpecRouter
 WINDOW = 512  # The first half of each is only context.
 
 
-def main(model: str, text: Path, chunks: int = 8, instruction_set: str | None = None) -> None:
-    with SpecRouter(model, instruction_set=instruction_set) as router:
+def main(
+    model: str,
+    text: Path,
+    chunks: int = 8,
+    instruction_set: str | None = None,
+    kv_dtype: str = "auto",
+) -> None:
+    with SpecRouter(model, instruction_set=instruction_set, kv_dtype=kv_dtype) as router:
         tokenizer, logprobs = router.pool.tokenizer, []
         tokens, start = tokenizer.encode(text.read_text()), tokenizer.encode("")
         for first in range(0, chunks * WINDOW, WINDOW):

@@ -15,7 +15,7 @@ from specrouter.intake.checks import build_request
 from specrouter.library import load_pool
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
-from specrouter.routing.cost import Costs, Load
+from specrouter.routing.cost import Costs, Load, catch_up_ms
 from specrouter.routing.planner import Planner
 from specrouter.speculation.drafters.roster import STANDING
 
@@ -122,7 +122,9 @@ def _forecast(arm: Entrant, context: int) -> tuple[float, float]:
         chain, tuple(arm.speculation["lengths"]), Costs(planner.profile, 0, Load(1, context))
     )
     behind = [model for model in chain[:-1] if model in arm.scheduler.cache.pools]
-    return plan.ms_per_token, sum(planner.catch_up_ms(model, context, context) for model in behind)
+    return plan.ms_per_token, sum(
+        catch_up_ms(planner.profile, model, context, context) for model in behind
+    )
 
 
 if __name__ == "__main__":

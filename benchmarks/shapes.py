@@ -26,6 +26,9 @@ def _shape(kind: str, *sizes: int, tied: bool = True, **others: Any) -> dict[str
 
 SHAPES = {
     "tiny": _shape("llama", 256, 512, 2, 8, 8, 512),
+    # These two are small enough for Triton's interpreter.
+    "micro": _shape("llama", 64, 64, 1, 2, 1, 258),
+    "nano": _shape("llama", 32, 32, 1, 1, 1, 258),
     "1b": _shape("llama", 2048, 8192, 16, 32, 8, 128256),
     "8b": _shape("llama", 4096, 14336, 32, 32, 8, 128256, tied=False),
     "qwen3.5-2b": _shape("qwen3_5_text", 2048, 6144, 24, 8, 2, 248320, linear_num_value_heads=16),

@@ -13,11 +13,13 @@ from typing import Any
 
 import psutil
 import typer
+from transformers import AutoModelForCausalLM
 
-from tests import tiny
-from tests.live import serve_process
+from benchmarks.soak_server import STEPS
+from tests import heads, tiny
+from tests.live import eventually, serve_process
 
-CONTEXT, KV_MEMORY = 192, "600KiB"  # 25 pages, where one full context takes 12.
+CONTEXT, KV_MEMORY = 192, "3000KiB"  # 25 pages, where one full context takes 12.
 KEYS = ("a", "b", "c")
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 EXTRAS: list[dict[str, Any]] = [
@@ -34,7 +36,21 @@ SPECULATIONS = [
     {"chain": ["near", "big"]},
     {"chain": ["twin", "big"], "lengths": [32]},
     {"chain": ["ngram", "big-int4", "far", "big"], "lengths": [2, 2, 4]},
+    {"chain": ["head", "big"], "lengths": [3]},
+    {"chain": ["head", "near", "big"]},
+    {"chain": ["foreign", "big"], "lengths": [3]},
+    {"chain": ["foreign", "twin", "big"]},
 ]
+SALTS = [None, None, *"12345678"]
+MORE_DRAFTERS = """
+[[drafters]]
+name = "head"
+model = "eagle3/head"
+
+[[drafters]]
+name = "foreign"
+model = "foreign"
+"""
 MALFORMED = ["{", "[]", '{"prompt": [-1]}', '{"prompt": "a", "top_p": NaN}', "[" * 999]
 HUNG_S = 120
 
@@ -97,7 +113,7 @@ async def soak(port: int, server: psutil.Process, requests: int, clients: int) -
                 async with asyncio.timeout(rng.random() / 10):
                     await tokens(port, bodies[index] | {"max_tokens": 99, "ignore_eos": True}, key)
             return "abandoned"
-        choice = {"speculation": rng.choice([None, *SPECULATIONS])}
+        choice = {"speculation": rng.choice([None, *SPECULATIONS]), "cache_salt": rng.choice(SALTS)}
         answer = await tokens(port, bodies[index] | choice, key)
         return "right" if answer == expected[index] else f"WRONG: {answer}"[:12]
 
@@ -119,15 +135,35 @@ async def soak(port: int, server: psutil.Process, requests: int, clients: int) -
     return not leaks and outcomes.keys() == {"right", "abandoned", "malformed: 400", "admin: 200"}
 
 
+def write_pool(folder: Path) -> Path:
+    """The tests' pool, with an EAGLE-3 head and a drafter that has another tokenizer."""
+    (folder / "eagle3").mkdir()
+    target = heads.eagle3(folder / "eagle3").target
+    tiny.write_pools(folder, AutoModelForCausalLM.from_pretrained(target))
+    words = tiny.merging(
+        [("a", "b"), ("c", "c")], tiny.OTHER_TEMPLATE, ("<end>", "<start>", "<pad>")
+    )
+    tiny.save(tiny.model(seed=1, vocab_size=len(words)), folder / "foreign", words)
+    first, rest = tiny.POOL.split("\n[[drafters]]", 1)
+    (folder / "soak.toml").write_text(f"{first}{MORE_DRAFTERS}\n[[drafters]]{rest}")
+    return folder / "soak.toml"
+
+
 def main(requests: int = 100_000, clients: int = 24) -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--max-model-len", str(CONTEXT), "--kv-memory", KV_MEMORY, "--max-running", "16"]
         flags += ["--state-dir", folder, "--admin-key", "admin"]
         flags += [word for key in KEYS for word in ("--api-key", key)]
-        with serve_process(tiny.write_pools(Path(folder)) / "tiny.toml", *flags) as (server, http):
+        first = "from benchmarks.soak_server import install; install('big')"
+        with serve_process(write_pool(Path(folder)), *flags, first=first) as (server, http):
             print(*(line for line in server.lines if "KV memory" in line), end="")
             run = soak(http.base_url.port, psutil.Process(server.pid), requests, clients)
-            raise typer.Exit(0 if asyncio.run(run) else 1)
+            sound = asyncio.run(run)
+            server.terminate()
+            line = eventually(lambda: next((x for x in server.lines if x.startswith(STEPS)), None))
+    print(line, end="")
+    mixed = json.loads(line.removeprefix(STEPS)).keys() >= {"head", "foreign", "a tree"}
+    raise typer.Exit(0 if sound and mixed else 1)
 
 
 if __name__ == "__main__":

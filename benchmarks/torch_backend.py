@@ -3,6 +3,7 @@
 A model is a hub id, a folder, or one of those in `shapes.py`.
 """
 
+import argparse
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,7 +13,6 @@ from statistics import median
 from typing import Any
 
 import torch
-import typer
 
 from benchmarks.shapes import DEVICE, source
 from benchmarks.workload import ratio
@@ -93,9 +93,7 @@ def against_eager(name: str, executor: Any) -> None:
         )
 
 
-def main(
-    target: str = "openai-community/gpt2", draft: str = "", tokens: int = 64, repeats: int = 5
-) -> None:
+def main(target: str, draft: str, tokens: int, repeats: int) -> None:
     if DEVICE == "cpu" and target in ("random:1b", "random:8b"):
         raise SystemExit("There is no GPU here. Try --target random:tiny, or a small real model.")
     with tempfile.TemporaryDirectory() as scratch:
@@ -111,4 +109,9 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    parser = argparse.ArgumentParser(description=__doc__)  # typer would need pydantic.
+    parser.add_argument("--target", default="openai-community/gpt2")
+    parser.add_argument("--draft", default="")
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--repeats", type=int, default=5)
+    main(**vars(parser.parse_args()))

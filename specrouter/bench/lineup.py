@@ -26,7 +26,7 @@ def arms_named(names: Sequence[str], router: SpecRouter) -> dict[str, Arm]:
                 [f"{[*drafters, 'ngram'][0]}:{length}" for length in (3, 5, 7)], router
             )
         elif name == "chains":
-            chains = router.engine.call(lambda door: door.planner.chains).result()
+            chains = router.engine.call(lambda control: control.planner.chains).result()
             arms |= arms_named([",".join(chain[:-1]) for chain in chains], router)
         else:
             arms[name] = OwnArm(router, _chain(name, router))

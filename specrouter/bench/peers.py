@@ -92,18 +92,18 @@ class TransformersArm:
 
     def __init__(self, pool: Pool, assisted: bool) -> None:
         *drafters, target = (model.placement for model in pool.models.values())
-        own = [
+        separate = [
             placement
             for placement in drafters
             if not (placement.spec.from_target or placement.spec.name in pool.heads)
         ]
-        if assisted and not own:
+        if assisted and not separate:
             raise SetupError("transformers-assisted needs a pool with a separate drafter")
         self.process: psutil.Process | None = None  # This one also holds the pool.
         self._pool = pool
         self._turn = threading.Lock()
         self._model, *assistants = (
-            _stock(p.source, p.spec.dtype, p.device) for p in [target, *own[:assisted]]
+            _stock(p.source, p.spec.dtype, p.device) for p in [target, *separate[:assisted]]
         )
         self._assistant = next(iter(assistants), None)
 

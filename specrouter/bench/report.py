@@ -101,11 +101,13 @@ def _plots(rows: list[Row], turns: Sequence[Turn], traffics: list[str]) -> Itera
     acceptance = _axes("Acceptance against draft length", "Length", "Acceptance")
     latency = _axes("Latency against draft length", "Length", "ms a token")
     for drafter in dict.fromkeys(first[i]["arm"].rpartition(":")[0] for _, i in fixed):
-        lengths, own = zip(
+        lengths, drafter_rows = zip(
             *((n, first[i]) for n, i in fixed if first[i]["arm"] == f"{drafter}:{n}"), strict=True
         )
-        acceptance.plot(lengths, [row["acceptance"] for row in own], "o-", label=drafter)
-        latency.plot(lengths, [1000 / row["tokens_per_second"] for row in own], "o-", label=drafter)
+        acceptance.plot(lengths, [row["acceptance"] for row in drafter_rows], "o-", label=drafter)
+        latency.plot(
+            lengths, [1000 / row["tokens_per_second"] for row in drafter_rows], "o-", label=drafter
+        )
     yield from (acceptance.figure, latency.figure) if fixed else ()
 
     axes = _axes("Throughput against concurrency", "", "Tokens a second, prompts included")

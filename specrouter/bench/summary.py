@@ -40,15 +40,17 @@ def summarise(turns: Sequence[Turn], arms: Sequence[str], traffics: Sequence[str
             )
             for arm in arms
         }
-        sound = [own for own in by_arm.values() if not any(turn.error for turn in own)]
-        for arm, own in by_arm.items():
-            results = [result for turn in own for result in turn.results]
+        sound = [
+            arm_turns for arm_turns in by_arm.values() if not any(turn.error for turn in arm_turns)
+        ]
+        for arm, arm_turns in by_arm.items():
+            results = [result for turn in arm_turns for result in turn.results]
             row: Row = {"arm": arm, "traffic": traffic, "requests": len(results)}
             if errors := [result.error for result in results if result.error]:
                 # What is left of a failing arm may be its easy requests, so it gets no figures.
                 rows.append(row | {"failed": len(errors), "error": errors[0]})
             else:
-                rows.append(row | _figures(own, results) | _against(own, sound[0]))
+                rows.append(row | _figures(arm_turns, results) | _against(arm_turns, sound[0]))
     return rows
 
 
