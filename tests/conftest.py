@@ -6,10 +6,7 @@ from hypothesis import HealthCheck, settings
 from specrouter.backends.opening import open_pool
 from specrouter.models.pool_file import read_pool
 from tests import tiny
-from tests.gpu import conftest  # noqa: F401 (before any test's imports load Triton)
-
-# Side by side, workers whose idle threads spin would take each other's cores.
-THREADS = 1 if "PYTEST_XDIST_WORKER" in os.environ else None
+from tests.gpu import device  # noqa: F401 (before any test's imports load Triton)
 
 settings.register_profile(
     "seeded",
@@ -37,9 +34,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pool(folder):
-    return open_pool(read_pool(folder / "tiny.toml"), threads=THREADS)
+    return open_pool(read_pool(folder / "tiny.toml"), threads=tiny.THREADS)
 
 
 @pytest.fixture(scope="session")
 def classical_pool(folder):
-    return open_pool(read_pool(folder / "classical.toml"), threads=THREADS)
+    return open_pool(read_pool(folder / "classical.toml"), threads=tiny.THREADS)

@@ -21,9 +21,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(language):
+def blocks(language, pages=PAGES):
     found = [
-        b for page in PAGES for b in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+        b for page in pages for b in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
     ]
     assert found
     return found
@@ -63,14 +63,15 @@ def test_a_commands_options_exist(words):
 
 
 def test_pool_files_and_speculation_fields(tmp_path):
-    for text in blocks("toml"):
+    pages = [page for page in PAGES if page.name != "agents.md"]  # Its files are the clients'.
+    for text in blocks("toml", pages):
         (tmp_path / "pool.toml").write_text(text)
         assert read_pool(tmp_path / "pool.toml").drafters
     spec = choose_pool(None, None, ())
     named = SimpleNamespace(
         target=spec.target.name, models=[m.name for m in (*spec.drafters, spec.target)], heads={}
     )
-    for line in "".join(blocks("json")).splitlines():
+    for line in "".join(blocks("json", pages)).splitlines():
         field = json.loads(line)["speculation"]
         assert parse_speculation(field, named).spelt() == field
 

@@ -179,7 +179,7 @@ def test_13_a_reader_that_leaves_stops_its_generation(folder):
         next(stream)
         stream.close()
         go_on.release(500)
-        assert not router.engine.call(lambda door: sum(door.occupancy()[:2])).result()
+        assert not router.engine.call(lambda control: sum(control.occupancy()[:2])).result()
         assert len(passes) <= 2
 
 

@@ -35,7 +35,7 @@ def test_closing_a_stream_cancels_its_request(router):
     stream = router.stream("abc", **LONG)
     next(stream)
     stream.close()
-    assert not router.engine.call(lambda door: sum(door.occupancy()[:2])).result()
+    assert not router.engine.call(lambda control: sum(control.occupancy()[:2])).result()
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,12 @@ def test_a_corrupt_profile_is_reported_and_rebuilt(folder, tmp_path, caplog):
 
 
 def test_the_engine_imports_without_the_web_stack():
-    code = "import sys; sys.modules.update(fastapi=None, pydantic=None); import specrouter"
+    """`import specrouter` alone would show nothing: it loads the engine on first use."""
+    code = (
+        "import sys; sys.modules.update(fastapi=None, starlette=None, pydantic=None)\n"
+        "from specrouter import SpecRouter\n"
+        "assert 'specrouter.engine.scheduler' in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -1,28 +1,10 @@
-"""Where `generate` and `chat` get their answers: a pool loaded here, or a running server."""
+"""What `generate` and `chat` need of whatever answers them."""
 
-import logging
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import typer
-
-from specrouter.errors import SetupError
-
 Messages = list[dict[str, str]]
-
-_OF_THE_POOL = (
-    "pool",
-    "target",
-    "draft",
-    "quantization",
-    "threads",
-    "backend",
-    "instruction_set",
-    "hub_kernels",
-    "state_dir",
-)
 
 
 @dataclass(frozen=True)
@@ -44,33 +26,3 @@ class Answerer(Protocol):
 
     def stream(self, prompt: str | Messages) -> Generator[Piece, None, None]:
         """Closing it cancels the rest of the answer."""
-
-
-@contextmanager
-def answerer_for(command: typer.Context) -> Iterator[Answerer]:
-    """By the options that both commands take."""
-    given = command.params
-    if given["quiet"]:
-        logging.getLogger("specrouter").setLevel(logging.WARNING)
-    settings = {name: given[name] for name in ("max_tokens", "temperature", "seed")}
-    typed = [name for name in _OF_THE_POOL if _is_typed(command, name)]
-    if typed and _is_typed(command, "url"):
-        flag = "--" + typed[0].replace("_", "-")
-        raise SetupError(f"with --url, the server has its own pool; leave out {flag} or --url")
-    if given["url"] and not typed:
-        from specrouter.cli.remote import Remote
-
-        yield Remote(given["url"], given["api_key"], settings)
-    else:
-        from specrouter.cli.local import Local
-        from specrouter.library import SpecRouter
-
-        options = {name: given[name] for name in _OF_THE_POOL}
-        with SpecRouter(drafts=options.pop("draft") or (), **options) as router:
-            yield Local(router, settings)
-
-
-def _is_typed(command: typer.Context, name: str) -> bool:
-    """What is typed comes before what a variable says."""
-    source = command.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"

@@ -54,6 +54,8 @@ def main() -> None:
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except Exception as error:
+        if isinstance(error, OSError) and error.filename:  # Even asking whether it exists can fail.
+            sys.exit(f"Error: cannot use {printable(str(error.filename))}: {error.strerror}")
         if not hasattr(error, "format_message"):  # typer's usage errors have no public base class.
             raise
         if message := error.format_message():

@@ -64,7 +64,8 @@ def bench(
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
-    hub_kernels: flags.HubKernels = True,
+    kv_dtype: flags.KvDtype = "auto",
+    hub_kernels: flags.HubKernels = False,
     kv_memory: flags.KvMemory = None,
     state_dir: flags.StateDir = None,
 ) -> None:
@@ -92,6 +93,7 @@ def bench(
         backend=backend,
         hub_kernels=hub_kernels,
         instruction_set=instruction_set,
+        kv_dtype=kv_dtype,
         kv_memory=flags.parse_size(kv_memory) if kv_memory else None,
         state_dir=state_dir,
         prefix_cache=False,
@@ -134,9 +136,9 @@ def bench(
     write_text(out / "report.html", page(asked, rows, turns))
     console = Console(markup=False, highlight=False, emoji=False)
     for traffic in map(str, traffics):
-        own = [row for row in rows if row["traffic"] == traffic]
-        for first in range(0, len(own), _ARMS_A_TABLE):
-            console.print(_table(traffic, own[first : first + _ARMS_A_TABLE]))
+        shown = [row for row in rows if row["traffic"] == traffic]
+        for first in range(0, len(shown), _ARMS_A_TABLE):
+            console.print(_table(traffic, shown[first : first + _ARMS_A_TABLE]))
     console.print(
         f"{asked['requests']}. Wrote {out / 'report.html'} and summary.json.", soft_wrap=True
     )

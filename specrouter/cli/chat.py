@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import typer
 
 from specrouter.cli import flags
-from specrouter.cli.answers import Answerer, Messages, answerer_for
+from specrouter.cli.answers import Answerer, Messages
 from specrouter.cli.display import Display
+from specrouter.cli.local_or_remote import answerer_for
 from specrouter.cli.terminal import printable
 from specrouter.errors import RequestError, SetupError, SpecRouterError
 from specrouter.files import decoded
@@ -38,7 +39,8 @@ def chat(
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
-    hub_kernels: flags.HubKernels = True,
+    kv_dtype: flags.KvDtype = "auto",
+    hub_kernels: flags.HubKernels = False,
     state_dir: flags.StateDir = None,
 ) -> None:
     """Hold a conversation. From a pipe, each line is a message."""

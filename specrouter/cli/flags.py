@@ -37,10 +37,14 @@ HubKernels = Annotated[
     bool,
     option(
         "--hub-kernels/--no-hub-kernels",
-        "Whether transformers may download and run GPU kernels for FP8 and MXFP4 weights.",
+        "Whether transformers may download kernels from the hub and run them.",
     ),
 ]
 KvMemory = Annotated[str | None, option("--kv-memory", "Memory for all KV caches, such as 4GiB.")]
+KvDtype = Annotated[
+    str,
+    option("--kv-dtype", "auto, or int8 for a KV cache of half the size, which changes answers."),
+]
 Prompts = Annotated[
     Path | None,
     option("--prompts", "A file of text, CSV, TSV, JSON or JSON Lines. By default, built-in ones."),

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from specrouter.cli import flags
-from specrouter.cli.answers import answerer_for
 from specrouter.cli.display import Display
+from specrouter.cli.local_or_remote import answerer_for
 from specrouter.errors import SetupError
 from specrouter.files import decoded
 
@@ -30,7 +30,8 @@ def generate(
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
-    hub_kernels: flags.HubKernels = True,
+    kv_dtype: flags.KvDtype = "auto",
+    hub_kernels: flags.HubKernels = False,
     state_dir: flags.StateDir = None,
 ) -> None:
     """Stream one chat answer, then show the chain used and its speed."""

@@ -52,7 +52,8 @@ def profile(
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
-    hub_kernels: flags.HubKernels = True,
+    kv_dtype: flags.KvDtype = "auto",
+    hub_kernels: flags.HubKernels = False,
     state_dir: flags.StateDir = None,
 ) -> None:
     """Measure a pool before it is deployed, and write its profile."""
@@ -61,6 +62,7 @@ def profile(
         backend=backend,
         hub_kernels=hub_kernels,
         instruction_set=instruction_set,
+        kv_dtype=kv_dtype,
         state_dir=state_dir,
     )
     spec = choose_pool(pool, target, draft or (), quantization)

@@ -34,7 +34,7 @@ def serve(
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,
-    hub_kernels: flags.HubKernels = True,
+    hub_kernels: flags.HubKernels = False,
     api_key: Annotated[
         list[str] | None,
         typer.Option(
@@ -44,12 +44,14 @@ def serve(
     ] = None,
     admin_key: Annotated[str | None, option("--admin-key", "The key for /admin.")] = None,
     served_model_name: Annotated[
-        list[str] | None, option("--served-model-name", "Another name for the model. Repeatable.")
+        list[str] | None,
+        option("--served-model-name", "Another name, or a pattern such as 'claude-*'. Repeatable."),
     ] = None,
     max_model_len: Annotated[
         int | None, option("--max-model-len", "The most tokens in a prompt and its answer.")
     ] = None,
     kv_memory: flags.KvMemory = None,
+    kv_dtype: flags.KvDtype = "auto",
     max_running: Annotated[
         int, option("--max-running", "The most requests that run at once.")
     ] = Options.max_running,
@@ -91,6 +93,10 @@ def serve(
     prefix_cache: Annotated[
         bool, option("--prefix-cache/--no-prefix-cache", "Reuse the KV of known prefixes.")
     ] = True,
+    disk_cache: Annotated[
+        str | None,
+        option("--disk-cache", "Keep known prefixes in the state folder, up to a size like 10GB."),
+    ] = None,
     length_policy: Annotated[
         str, option("--length-policy", "confidence, fixed or dsde.")
     ] = Options.length_policy,
@@ -122,6 +128,7 @@ def serve(
         instruction_set=instruction_set,
         max_model_len=max_model_len,
         kv_memory=flags.parse_size(kv_memory) if kv_memory else None,
+        kv_dtype=kv_dtype,
         max_running=max_running,
         max_queue=max_queue,
         step_timeout=step_timeout,
@@ -129,6 +136,7 @@ def serve(
         generation_config=generation_config,
         override_generation_config=_overrides(override_generation_config),
         prefix_cache=prefix_cache,
+        disk_cache=flags.parse_size(disk_cache) if disk_cache else None,
         length_policy=length_policy,
         state_dir=state_dir,
         profile=profile,

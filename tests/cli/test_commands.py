@@ -88,6 +88,7 @@ def test_profile_prints_a_verdict_and_writes_what_the_next_start_uses(run, folde
         (["serve", "--port", "0", "--api-key", " "], "a key is empty"),
         (["serve", "--port", "x"], "--port"),
         (["profile", "--prompts", "nothing.txt"], "cannot read nothing.txt"),
+        (["profile", "a" * 300], "File name too long"),
         (["profile", "--out", "."], "cannot write ."),
     ],
 )

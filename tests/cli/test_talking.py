@@ -170,8 +170,13 @@ def test_at_a_terminal_lines_are_edited_and_recalled_and_ctrl_c_stops_an_answer(
         "os.close(os.open(os.ttyname(0), os.O_RDWR))\n"  # It becomes this process's terminal.
         "from specrouter.cli.app import main; main()"
     )
-    (keys, own), screen, prompts = pty.openpty(), bytearray(), count(1)
-    options = {"stdin": own, "stderr": own, "stdout": subprocess.PIPE, "start_new_session": True}
+    (keys, terminal), screen, prompts = pty.openpty(), bytearray(), count(1)
+    options = {
+        "stdin": terminal,
+        "stderr": terminal,
+        "stdout": subprocess.PIPE,
+        "start_new_session": True,
+    }
     options["env"] = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
 
     def shown():
@@ -202,6 +207,6 @@ def test_at_a_terminal_lines_are_edited_and_recalled_and_ctrl_c_stops_an_answer(
             over.set()
             chat.kill()
             os.close(keys)
-            os.close(own)
+            os.close(terminal)
     assert chat.returncode == 0
     assert asked == [said("long"), said("long", "So", "two\nlines"), said("two\nlines!")]

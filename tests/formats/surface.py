@@ -4,6 +4,8 @@ import dataclasses
 import inspect
 import re
 import tempfile
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +39,11 @@ def write_model(folder):
     alphabet = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     words = Tokenizer(models.BPE({text: i for i, text in enumerate(alphabet)}, []))
     words.pre_tokenizer, words.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}>"
+    )
+    tokenizer.save_pretrained(folder)
 
 
 def python():
@@ -69,6 +75,26 @@ def keys(value, path):
         yield from keys(item[0] if isinstance(item, list) and item else item, f"{path}.{key}")
 
 
+def chats(http):
+    """Each API's reply, its greedy text, and the events of its stream."""
+    said = [{"role": "user", "content": "abc"}]
+    apis = {
+        "/v1/chat/completions": ("messages", "max_tokens", ("choices", 0, "message", "content")),
+        "/v1/messages": ("messages", "max_tokens", ("content", 0, "text")),
+        "/v1/responses": ("input", "max_output_tokens", ("output", 0, "content", 0, "text")),
+    }
+    for path, (prompt, limit, text) in apis.items():
+        body = {prompt: said, limit: 8, "temperature": 0}
+        reply = http.post(path, json=body).json()
+        reply.pop("metrics", None)  # They depend on the plan. A pinned completion has them all.
+        yield from keys(reply, path)
+        yield f"{path} says {reduce(getitem, text, reply)!a}"
+        stream = http.post(path, json=body | {"stream": True}).text
+        yield from (f"{path} sends {e}" for e in re.findall(r"(?m)^event: (?!ping)(.*)", stream))
+        yield from keys(http.post(path, json={}).json(), f"{path} refusal")
+    yield from keys(http.get("/v1/models").json(), "/v1/models")
+
+
 def served(router):
     body = {"prompt": "abc abc", "max_tokens": 40, "ignore_eos": True, "seed": 0, "logprobs": 0}
     body["speculation"] = {"chain": list(router.pool.models), "lengths": [3]}
@@ -79,6 +105,7 @@ def served(router):
         for report in ("chain", "profile", "slo", "rollout"):
             yield from keys(http.get(f"/admin/{report}").json(), f"/admin/{report}")
         yield from re.findall(r"(?m)^# TYPE (.*)", http.get("/metrics").text)
+        yield from chats(http)
         document = http.get("/openapi.json").json()
     for path, methods in document["paths"].items():
         yield from (f"{method.upper()} {path}" for method in methods)
@@ -102,4 +129,4 @@ def surface(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print(*surface(Path(scratch)), sep="\n")
+        print(*dict.fromkeys(surface(Path(scratch))), sep="\n")

@@ -12,6 +12,17 @@ from specrouter.routing.profile_file import Subject, read_profile
 from tests.formats.surface import surface
 
 HERE = Path(__file__).parent
+GREEDY = "{'temperature': 0} gives [33, 82, 201, 109, 58, 200, 192, 173, 10, 21, 174, 243, 133, 236"
+# Released lines that were changed on purpose, and what they became. CHANGELOG.md has each.
+CHANGED = {
+    "Options.fields KEYWORD_ONLY hub_kernels = True": (
+        "Options.fields KEYWORD_ONLY hub_kernels = False"
+    ),
+    # Attention rounds otherwise. In float32 the logits of 100 and 32 are 3.5651 and 3.5649.
+    f"{GREEDY}, 100, 206, 207, 201, 41, 235, 71, 40, 216, 201]": (
+        f"{GREEDY}, 32, 225, 211, 71, 22, 125, 119, 239, 64, 42]"
+    ),
+}
 
 
 def test_a_pool_file_of_version_1():
@@ -48,6 +59,12 @@ def test_a_profile_of_version_1():
         assert asdict(profile.pairs[key]) == pair
 
 
-def test_what_release_1_offered_to_programs_is_all_still_there(tmp_path):
-    released = (HERE / "surface-1.txt").read_text().splitlines()
-    assert set(released) - set(surface(tmp_path)) == set()
+@pytest.fixture(scope="module")
+def offered(tmp_path_factory):
+    return set(surface(tmp_path_factory.mktemp("surface")))
+
+
+@pytest.mark.parametrize("release", [1, 2])
+def test_what_a_release_offered_to_programs_is_all_still_there(offered, release):
+    released = (HERE / f"surface-{release}.txt").read_text().splitlines()
+    assert {CHANGED.get(line, line) for line in released} - offered == set()

@@ -1,0 +1,53 @@
+"""Where `generate` and `chat` get their answers: a pool loaded here, or a running server."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from specrouter.cli.answers import Answerer
+from specrouter.errors import SetupError
+
+_OF_THE_POOL = (
+    "pool",
+    "target",
+    "draft",
+    "quantization",
+    "threads",
+    "backend",
+    "instruction_set",
+    "kv_dtype",
+    "hub_kernels",
+    "state_dir",
+)
+
+
+@contextmanager
+def answerer_for(command: typer.Context) -> Iterator[Answerer]:
+    """By the options that both commands take."""
+    given = command.params
+    if given["quiet"]:
+        logging.getLogger("specrouter").setLevel(logging.WARNING)
+    settings = {name: given[name] for name in ("max_tokens", "temperature", "seed")}
+    typed = [name for name in _OF_THE_POOL if _is_typed(command, name)]
+    if typed and _is_typed(command, "url"):
+        flag = "--" + typed[0].replace("_", "-")
+        raise SetupError(f"with --url, the server has its own pool; leave out {flag} or --url")
+    if given["url"] and not typed:
+        from specrouter.cli.remote import Remote
+
+        yield Remote(given["url"], given["api_key"], settings)
+    else:
+        from specrouter.cli.local import Local
+        from specrouter.library import SpecRouter
+
+        options = {name: given[name] for name in _OF_THE_POOL}
+        with SpecRouter(drafts=options.pop("draft") or (), **options) as router:
+            yield Local(router, settings)
+
+
+def _is_typed(command: typer.Context, name: str) -> bool:
+    """What is typed comes before what a variable says."""
+    source = command.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
