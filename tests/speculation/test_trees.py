@@ -49,7 +49,8 @@ def assert_exact_with_free_rows(pool, chain, **settings):
     [({}, 3), ({"guided_regex": "([a-m]{2}[0-9 ])*"}, 2)],
 )
 def test_paths_of_several_tokens_are_accepted_and_change_nothing(pool, followed, settings, length):
-    assert_exact_with_free_rows(pool, ["far"], **settings)
+    for seed in range(4):  # Few answers have a long path, and which ones depends on the CPU.
+        assert_exact_with_free_rows(pool, ["far"], seed=seed, **settings)
     assert max(accepted for _, accepted in followed) >= length
 
 
