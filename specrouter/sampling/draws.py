@@ -22,6 +22,7 @@ from specrouter.sampling.shortlist import noisy_shortlist
 LIKELIEST = 5  # A token and its runners-up. A sixth is hardly ever likelier than the floor below.
 _RUNNER_UP = 0.04  # The least confidence that is worth a row of the target.
 NOT_FINITE = "its logits are not finite; its weights may hold NaN"
+_UNREACHED = Proposal(-1, 0.0)
 
 _Groups = list[list[Array]]  # Small arrays, first on the device and then on the host.
 
@@ -54,6 +55,8 @@ class Draw(NamedTuple):
     below: Sequence[Proposal] = ()  # The level below's, for the first rows.
     drafting: bool = False  # Whether to give confidences and runners-up, or else any logprobs.
     measure: bool = False  # Whether to give divergences from `below`.
+    # Whether the rows are a tree, of which only the path that the chosen tokens take matters.
+    verifying: bool = False
 
 
 class Scoring(NamedTuple):
@@ -65,6 +68,8 @@ class Scoring(NamedTuple):
 
 def draw_all(wishes: Sequence[tuple[Draw | Scoring, Array]], logits: Array) -> list[Any]:
     """Each wish comes with its rows of the pass's `logits`, and gets its answer or its error."""
+    if isinstance(logits, np.ndarray):
+        return [_attempt(_draw_reached if _is_lazy(w) else _draw, w, rows) for w, rows in wishes]
     begun = [_attempt(_begin, *wish) for wish in wishes]
     sound = [each[0] for each in begun if not isinstance(each, Exception)]
     # Even with nothing to fetch the device is waited for, so that the pass's time is its own.
@@ -78,6 +83,29 @@ def draw_all(wishes: Sequence[tuple[Draw | Scoring, Array]], logits: Array) -> l
             each = _attempt(_finish, wish, rows, scores, fetched)
         answers.append(each)
     return answers
+
+
+def _is_lazy(wish: Draw | Scoring) -> bool:
+    """Under the classical rule, leaving out a row would change the noise of later ones."""
+    return isinstance(wish, Draw) and wish.verifying and type(wish.chooser.rule) is SharedNoise
+
+
+def _draw(wish: Draw | Scoring, logits: Array) -> list[Any]:
+    """On the host, where there is nothing to fetch."""
+    groups, scores = _begin(wish, logits)
+    return _finish(wish, logits, scores, groups)
+
+
+def _draw_reached(draw: Draw, logits: Array) -> list[Proposal]:
+    """Follows the chosen tokens from the first row, and draws nothing for rows off that path."""
+    places, found = {node: i for i, node in enumerate(draw.rows)}, [_UNREACHED] * len(draw.rows)
+    node = draw.rows[0]
+    while (i := places.get(node)) is not None:
+        one = draw._replace(rows=[node], below=draw.below[i : i + 1])
+        [found[i]] = _draw(one, logits[i : i + 1])
+        in_list = not node.stem and draw.tokens[node.position : node.position + 1] == [node.token]
+        node = Node(node.position + 1, found[i].token) if in_list else node.then(found[i].token)
+    return found
 
 
 def _attempt(function: Any, *arguments: object) -> Any:

@@ -25,15 +25,18 @@ class Passes:
         draft: Sequence[Proposal] = (),
         count: int = 0,
         branches: Sequence[Node] = (),
+        verifying: bool = False,
     ) -> Work[list[Proposal]]:
         """One pass. The transcript ends with the first `count` tokens of the level below's `draft`.
 
         Returns the model's token in place of each of those, the one after them, and the one after
-        each node of the `branches`.
+        each node of the `branches`. With `verifying`, rows that its tokens do not lead to mean nothing.
         """
         tokens, drafting = self.transcript.tokens, model != self.target
         rows = [*rows_of(tokens, count + 1), *branches]
-        draw = Draw(self.chooser, tokens, rows, draft[: count + 1], drafting, self.measure)
+        draw = Draw(
+            self.chooser, tokens, rows, draft[: count + 1], drafting, self.measure, verifying
+        )
         call = Call(self.transcript, model, len(tokens), count + 1, (draw,), tuple(branches))
         # A divergence needs the logits of the whole vocabulary.
         narrow = drafting and not self.measure

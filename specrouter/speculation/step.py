@@ -81,7 +81,7 @@ class Step:
             tree.count,
             self.passes.ends_answer,
         )
-        verified = yield from self.passes.choose(name, draft, count, tree.branches)
+        verified = yield from self.passes.choose(name, draft, count, tree.branches, verifying=True)
 
         # verified[i] is this level's token for the place of draft[i]. Nothing follows an end token.
         agreed = next((i for i in range(count) if verified[i].token != draft[i].token), count)

@@ -52,6 +52,28 @@ def test_scores_and_tokens_are_those_of_the_definition(vocabulary, cases):
         assert_as_defined(logits_of(rng, vocabulary), sampling)
 
 
+@pytest.mark.parametrize(
+    ("chosen", "reached"),
+    [
+        ([1, 2, 3], [0, 1, 2]),
+        ([6], [0]),
+        ([1, 6], [0, 1]),
+        ([4, 5, 2], [0, 3, 4]),
+        ([4, 2], [0, 3]),
+    ],
+)
+def test_a_verifier_samples_only_the_rows_that_it_reaches(chosen, reached):
+    """The draft is 1 and 2, and a branch has 4 and 5 in their place."""
+    rows = [*draws.rows_of([0, 1, 2], 3), Node(1, 4), Node(2, 5, (4,))]
+    logits = np.full((5, 7), np.nan, np.float32)  # Sampling one of these would be an error.
+    logits[reached] = 100 * np.eye(7)[chosen]
+    sampling = Sampling(0.7, 3, 0.9, seed=0)
+    chooser = draws.Chooser(Sampler(sampling, 1, frozenset()), rules.SharedNoise(sampling, 0))
+    draw = draws.Draw(chooser, [0, 1, 2], rows, verifying=True)
+    [proposals] = draws.draw_all([(draw, logits)], logits)
+    assert [proposals[row].token for row in reached] == chosen
+
+
 def assert_as_defined_at_the_edges(monkeypatch, spread):
     """Top-p is a running sum itself, or the next float, and the least token that is kept wins."""
     rng = np.random.default_rng(0)
