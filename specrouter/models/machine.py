@@ -1,6 +1,5 @@
 """What this machine, or the container around this process, really has."""
 
-import math
 import os
 import platform
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _PROCESS = Path("/proc/self")
+_PROCESSORS = Path("/sys/devices/system/cpu")
 _CONTEXT_BYTES = 512 << 20  # About what a CUDA context takes of a GPU, once a model is put there.
 # Of NVIDIA, whose device file may come only with its first use, and of AMD, WSL and Jetson.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
@@ -20,13 +20,20 @@ _GPU_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kfd", "/dev/dxg",
 def cores() -> int:
     """Physical cores, within the process's affinity and the quotas of its cgroups."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    if allowed := _allowed_processors():  # The hardware threads of one core count once.
+        limits.append(len({_read(cpu / "topology/thread_siblings_list") or cpu for cpu in allowed}))
     for group in _cgroups("cpu"):
         quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0] > 0:
-            limits.append(math.ceil(quota[0] / quota[1]))
+            # With a thread too many, all are stopped for the end of every period.
+            limits.append(max(1, quota[0] // quota[1]))
     return min(limits)
+
+
+def numa_nodes() -> list[int]:
+    """Those that have a processor on which this process may run."""
+    links = (link for cpu in _allowed_processors() for link in cpu.glob("node[0-9]*"))
+    return sorted({int(link.name.removeprefix("node")) for link in links})
 
 
 def free_memory() -> int:
@@ -91,6 +98,12 @@ def processor() -> str:
     fields = ("model name", "cpu family", "model", "CPU part")
     found = (re.search(rf"^{field}\s*: (.+)$", info, re.MULTILINE) for field in fields)
     return " ".join([platform.machine(), *(match[1] for match in found if match)])
+
+
+def _allowed_processors() -> list[Path]:
+    """Their folders, on Linux."""
+    numbers = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    return [_PROCESSORS / f"cpu{number}" for number in numbers]
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -61,6 +61,7 @@ LAYOUTS = {
 def limits_under(tmp_path, monkeypatch):
     """Cores and free bytes, on a machine with 64 cores and 100 GB."""
     monkeypatch.setattr(machine, "_PROCESS", tmp_path)
+    monkeypatch.setattr(machine, "_PROCESSORS", tmp_path)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * GB))
@@ -77,7 +78,7 @@ def limits_under(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_limit_is_found_wherever_it_is_set(limits_under, layout):
-    assert limits_under(*LAYOUTS[layout]) == (3, 6 * GB)
+    assert limits_under(*LAYOUTS[layout]) == (2, 6 * GB)  # Two and a half, rounded down.
 
 
 def test_only_limits_on_this_process_count_and_the_tightest_wins(limits_under):
@@ -86,6 +87,23 @@ def test_only_limits_on_this_process_count_and_the_tightest_wins(limits_under):
     assert limits_under(*service, UNLIMITED | version_2("user.slice")) == (64, 100 * GB)
     tighter = {"system.slice/cpu.max": "50000 100000", f"{SERVICE}/memory.high": 3 * GB}
     assert limits_under(*service, version_2(SERVICE) | tighter) == (1, GB)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cores", "nodes"),
+    [(range(8), 4, [0, 1]), ([0, 4, 1, 5], 2, [0]), ([1, 2, 3], 3, [0, 1]), ([7], 1, [1])],
+)
+def test_cores_and_nodes_are_those_of_the_allowed_processors(
+    limits_under, tmp_path, monkeypatch, allowed, cores, nodes
+):
+    """Two nodes have two cores each, and each core has two hardware threads."""
+    for number in range(8):
+        folder, core = tmp_path / f"cpu{number}", number % 4
+        (folder / f"node{core // 2}").mkdir(parents=True)
+        (folder / "topology").mkdir()
+        (folder / "topology" / "thread_siblings_list").write_text(f"{core},{core + 4}\n")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: allowed)
+    assert (machine.cores(), machine.numa_nodes()) == (cores, nodes)
 
 
 def test_cuda_is_asked_for_free_memory_only_where_nvml_cannot_say(monkeypatch):
