@@ -18,4 +18,6 @@ def obstacle(source: Source) -> str | None:
         from specrouter.backends.triton.assembly import PARTS
     except Exception as error:  # A broken Triton must not stop what torch can run.
         return f"Triton cannot be imported: {first_line(error)}"
+    if any(tensor.scale != 1 for tensor in source.tensors.values()):
+        return "its matrices have separate scales"
     return uncovered(source, PARTS)

@@ -28,6 +28,8 @@ class Tensor:
     file: Path
     dtype: str  # As its file spells it: BF16, F32, Q4_K, ...
     shape: list[int]
+    bits: float = 0  # For each weight, if the file is a GGUF.
+    scale: float = 1.0  # Multiplies all of its stored values.
 
 
 class Download(NamedTuple):
@@ -82,7 +84,8 @@ class Source(ABC):
 
     @abstractmethod
     def rows(self, name: str, types: Container[str]) -> NDArray[np.uint8]:
-        """A matrix as [output][byte]. A GGUF type that is not among `types` becomes float32."""
+        """A matrix as [output][byte], without its scale. A GGUF type that is not among `types`
+        becomes float32."""
 
     @abstractmethod
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]: ...

@@ -6,6 +6,7 @@ The gguf package's reader believes any count, and takes many seconds over a larg
 import math
 import mmap
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Entry(NamedTuple):
     offset: int
     dtype: str
     shape: list[int]  # Outputs first.
+    scales: Sequence[float] = ()  # One for the whole tensor, or one for each of its experts.
 
 
 class _Refusal(Exception):

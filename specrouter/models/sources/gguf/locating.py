@@ -16,8 +16,6 @@ log = logging.getLogger(__name__)
 MAGIC = b"GGUF"
 
 _DEFAULT_TYPES = ("Q4_K_M", "Q8_0")  # As in llama.cpp and Ollama.
-# Over half of such a file is under 4 bits a weight, and is widened to 32.
-_WIDENED, _GROWTH = re.compile(r"(?i)[-._](IQ[123]|TQ[12])_"), 4
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # Files that come with a model: its vision projector, its heads, and its quantiser's statistics.
 _SIDECAR = re.compile(r"(?i)mmproj|^(mtp|dflash|dspark|eagle3)[-._]|^(?!.*q\d).*imatrix")
@@ -80,8 +78,7 @@ def fetch(name: str) -> list[Path]:
 
 def download_of(name: str) -> Download:
     remote = _remote(name)
-    sizes = remote[2] if remote else {}
-    return Download(sum(n * (_GROWTH if _WIDENED.search(part) else 1) for part, n in sizes.items()))
+    return Download(sum(remote[2].values()) if remote else 0)
 
 
 def _tag(name: str) -> str | None:

@@ -53,6 +53,10 @@ def mended(
     metadata: dict[str, Any], entries: dict[str, Entry]
 ) -> tuple[dict[str, Any], dict[str, Entry]]:
     """In the metadata that it returns, keys no longer begin with the family's name."""
+    if any(key.startswith("prism.hadamard.") for key in metadata):
+        raise ValueError(
+            "its weights expect a Hadamard transform of their inputs; use another file"
+        )
     written = metadata["general.architecture"]
     family = _FAMILY_NAMES.get(written, written)
     file = _File({key.removeprefix(f"{written}."): v for key, v in metadata.items()}, dict(entries))

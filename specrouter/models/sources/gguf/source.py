@@ -19,7 +19,7 @@ from specrouter.models.sources.gguf import conversion, locating
 from specrouter.models.sources.gguf.header import Entry, read_header
 from specrouter.models.sources.gguf.mends import mended
 from specrouter.models.sources.gguf.settings import FACTORS, settings_of
-from specrouter.models.sources.gguf.tensors import renamed, row_bytes
+from specrouter.models.sources.gguf.tensors import renamed, row_bytes, with_scales
 from specrouter.models.sources.gguf.vocabulary import describe_tokenizer
 from specrouter.models.sources.source import FLOATS, Source, Tensor, sampled_digest
 
@@ -82,6 +82,8 @@ class Gguf(Source):
         tensor = self.tensor(name)
         wide = _widened(self._stored(name, rows), tensor.dtype).reshape(-1, *tensor.shape[1:])
         with np.errstate(all="ignore"):
+            if tensor.scale != 1:
+                wide *= np.float32(tensor.scale)
             return conversion.restored(self.architecture, name, wide)
 
     def prediction_layer(self) -> Source | None:
@@ -94,7 +96,9 @@ class Gguf(Source):
     def _list_tensors(self, entries: dict[str, Any]) -> None:
         self._entries = {key: Entry(*entry) for key, entry in entries.items()}
         self.tensors = {
-            key: Tensor(self._parts[entry.part], entry.dtype, entry.shape)
+            key: Tensor(
+                self._parts[entry.part], entry.dtype, entry.shape, _bits(entry), *entry.scales
+            )
             for key, entry in self._entries.items()
         }
         self.in_blocks = not FLOATS.keys() >= set(self.types)
@@ -103,6 +107,11 @@ class Gguf(Source):
         entry = self._entries[name]
         order = conversion.row_order(self.architecture, name, entry.shape[0])
         return _mapped(self._parts, entry)[rows if order is None else order[rows]]
+
+
+def _bits(entry: Entry) -> float:
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[entry.dtype]]
+    return 8 * size / weights
 
 
 def _mapped(parts: list[Path], entry: Entry) -> NDArray[np.uint8]:
@@ -116,14 +125,14 @@ def _widened(stored: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
 
 
 def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
+    def numbers(entry: Entry) -> list[float]:
+        return list(_widened(_mapped(parts, entry), entry.dtype).ravel().tolist())
+
     metadata, entries = read_header(parts)
     try:
         metadata, entries = mended(metadata, entries)
-        factors = {
-            key: _widened(_mapped(parts, entry), entry.dtype).ravel().tolist()
-            for key, entry in entries.items()
-            if key in FACTORS
-        }
+        entries = with_scales(metadata["general.architecture"], entries, numbers)
+        factors = {key: numbers(entry) for key, entry in entries.items() if key in FACTORS}
         settings = settings_of(metadata, entries, factors)
         config = _config(settings)
         family = metadata["general.architecture"]

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import gguf
@@ -64,6 +65,28 @@ def renamed(family: str, config: Any, entries: dict[str, Entry]) -> dict[str, En
     return found
 
 
+def with_scales(
+    family: str, entries: dict[str, Entry], numbers: Callable[[Entry], list[float]]
+) -> dict[str, Entry]:
+    """Puts each `.scale` tensor into the entry of the weights that it multiplies, as for NVFP4.
+
+    An `.input_scale` is only for kernels that round their inputs to four bits, so it is left out.
+    """
+    found = dict(entries)
+    for name, entry in entries.items():
+        module, _, suffix = name.rpartition(".")
+        weights = entries.get(f"{module}.weight")
+        is_parameter = family == "gemma4" and name.split(".", 2)[-1] in _NAMES.values()
+        if suffix not in ("scale", "input_scale") or not weights or is_parameter:
+            continue
+        if math.prod(entry.shape) != math.prod(weights.shape[:-2]):
+            raise ValueError(f"its tensor {name!r:.60} does not have one number for each matrix")
+        del found[name]
+        if suffix == "scale":
+            found[f"{module}.weight"] = weights._replace(scales=numbers(entry))
+    return found
+
+
 def row_bytes(entry: Entry) -> int:
     """A row of a vector is one number."""
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[entry.dtype]]
@@ -117,5 +140,6 @@ def _experts(left: dict[str, Entry], block: str, name: str, shape: list[int]) ->
         for expert in range(count):
             for place, kind in enumerate(group):
                 matrix = _rows(entry, expert * height + place * outputs, outputs)
+                matrix = matrix._replace(scales=entry.scales[expert : expert + 1])
                 found[f"{module}.{expert}.{kind}_proj.weight"] = matrix
     return found
