@@ -76,7 +76,7 @@ void Model::embed() {
             "a token is outside the vocabulary");
   }
   pass_.hidden.reserve<float>(pass_.count() * pass_.width);
-  cpu_->threads.for_each(pass_.count(), [&](int row, int) {
+  pass_.for_each_row("embed", 4 * pass_.width, [&](int row) {
     float* stream = pass_.stream(row);
     weights_.embedding->unpack(pass_.rows[row].token, stream);
     for (size_t i = 0; i < pass_.width; ++i) stream[i] *= weights_.embedding_scale;
@@ -87,7 +87,7 @@ void Model::copy_out(const Taps& taps, size_t block) const {
   size_t width = pass_.width, count = taps.each.size();
   for (size_t t = 0; t < count; ++t) {
     if (taps.each[t].block != block) continue;
-    cpu_->threads.for_each(pass_.count(), [&](int row, int) {
+    pass_.for_each_row("tap", 2 * width, [&](int row) {
       float* copy = taps.out + (pass_.rows[row].index * count + t) * width;
       std::copy_n(pass_.stream(row), width, copy);
       pass_.normalised(copy, taps.each[t].norm, copy);
@@ -100,7 +100,7 @@ void Model::make_layer_inputs(const LayerInputs& w) {
   float* projected = pass_.projected.reserve<float>(pass_.count() * size);
   float* inputs = pass_.inputs.reserve<float>(pass_.count() * size);
   pass_.project_stream({w.projection}, {}, projected, size);
-  cpu_->threads.for_each(pass_.count(), [&](int row, int) {
+  pass_.for_each_row("embed", 4 * size, [&](int row) {
     float *input = inputs + row * size, *other = projected + row * size;
     w.table->unpack(pass_.rows[row].token, input);
     for (size_t i = 0; i < size; ++i) other[i] *= w.projection_scale;
@@ -123,7 +123,7 @@ void Model::run(const ResidualBlock& block, bool drops) {
   size_t width = pass_.width, each = pass_.count() * width;
   float* results = results_.reserve<float>(branches.size() * each);
   for (size_t b = 0; b < branches.size(); ++b) run_branch(branches[b], results + b * each, false);
-  cpu_->threads.for_each(pass_.count(), [&](int row, int) {
+  pass_.for_each_row("residual", (branches.size() + 2) * width, [&](int row) {
     float *sum = results + row * width, *stream = pass_.stream(row);
     for (size_t b = 0; b < branches.size(); ++b) {
       float* result = sum + b * each;

@@ -53,10 +53,12 @@ void Pass::begin(const std::vector<Span>& spans, bool windowed, bool recurrent) 
     }
   }
   angles.resize(ropes.size());
+  size_t frequencies = 0;
   for (size_t r = 0; r < ropes.size(); ++r) {
     angles[r].reserve<float>(count() * 2 * ropes[r].frequencies.size());
+    frequencies += ropes[r].frequencies.size();
   }
-  cpu.threads.for_each(count(), [&](int row, int) {
+  for_each_row("angles", 32 * frequencies, [&](int row) {
     for (size_t r = 0; r < ropes.size(); ++r) {
       size_t half = ropes[r].frequencies.size();
       float* rotation = angles[r].data<float>() + row * 2 * half;
@@ -102,13 +104,18 @@ const float* Pass::normalised(const float* row, const Gains& gains, float* out) 
   return out;
 }
 
+const float* Pass::normalised_stream(const Gains& norm) {
+  if (norm.empty()) return stream(0);
+  float* out = normed.reserve<float>(count() * width);
+  for_each_row("norm", width, [&](int row) { normalised(stream(row), norm, out + row * width); });
+  return out;
+}
+
 // Each matrix writes over the padding of the one before.
 void Pass::project_stream(const Stack& stack, const Gains& norm, float* out, size_t stride) {
-  float* scratch = per_thread.reserve<float>(cpu.threads.count() * width);
+  const float* values = normalised_stream(norm);
   for (const Shared& matrix : stack) {
-    project(*matrix, out, stride, false, [&](int row, int thread) {
-      return normalised(stream(row), norm, scratch + thread * width);
-    });
+    project(*matrix, values, width, out, stride, false);
     if (out) out += matrix->outputs();
   }
 }

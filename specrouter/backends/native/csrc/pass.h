@@ -69,7 +69,7 @@ struct Pass {
   std::vector<Row> rows{};
   std::vector<Memory> angles{};  // For each of `ropes`: [row's index][cosines, then sines].
   Memory hidden{}, inputs{};     // The stream, and the layers' own inputs by the row's index.
-  Memory projected{}, mixed{}, spare{}, encoded{}, partials{}, per_thread{};
+  Memory normed{}, projected{}, mixed{}, spare{}, encoded{}, partials{}, per_thread{};
 
   int count() const { return int(rows.size()); }
   float* stream(int row) const { return hidden.data<float>() + row * width; }
@@ -89,14 +89,22 @@ struct Pass {
   // The row's norm, in `out` unless there is no norm.
   const float* normalised(const float* row, const Gains& gains, float* out) const;
 
-  // Multiplies by `matrix` the rows that source(row, thread) gives.
-  template <class Source>
-  void project(const Matrix& matrix, float* out, size_t stride, bool accumulate,
-               const Source& source) {
+  // The stream under a norm, as [row][width]. It lasts until the next call.
+  const float* normalised_stream(const Gains& norm);
+
+  // Calls body(row) for each row. It is about as much work as copying `floats`.
+  template <class Body>
+  void for_each_row(const char* name, size_t floats, const Body& body) const {
+    cpu.threads.for_each({name, count(), 2 * sizeof(float) * floats * count()},
+                         [&](int row, int) { body(row); });
+  }
+
+  // Multiplies the rows of `values` by `matrix`. Any `prepare` is that of `Matrix::encode`.
+  template <class... Prepare>
+  void project(const Matrix& matrix, const float* values, size_t values_stride, float* out,
+               size_t stride, bool accumulate, const Prepare&... prepare) {
     std::byte* all = encoded.reserve<std::byte>(matrix.encoded_bytes(count()));
-    cpu.threads.for_each(count(), [&](int row, int thread) {
-      matrix.encode(source(row, thread), row, count(), all);
-    });
+    matrix.encode(values, values_stride, count(), all, prepare...);
     matrix.multiply(all, count(), out, stride, accumulate);
   }
 

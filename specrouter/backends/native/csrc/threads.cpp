@@ -1,5 +1,6 @@
 #include "threads.h"
 
+#include <algorithm>
 #include <chrono>
 
 #include "float_mode.h"
@@ -10,6 +11,12 @@ namespace {
 
 // Long enough to span the Python between two passes of one step.
 constexpr auto kStayAwake = std::chrono::milliseconds(2);
+// A thread reads this much in the two microseconds or so that it costs to bring one in.
+constexpr size_t kBytesPerThread = 32 << 10;
+// A worker looks at no more shares than this, so that a loop's end is as quick on many cores as on
+// few. The caller looks at all.
+constexpr int kMostVictims = 8;
+constexpr int kMostThreads = 1024, kEpochStep = 2 * kMostThreads;
 
 // Spins for some microseconds, and says whether `done` came true.
 template <class Done>
@@ -28,7 +35,7 @@ bool spin(Done done) {
 }  // namespace
 
 Threads::Threads(int count) {
-  require(count >= 1 && count <= 1024, "the number of threads must be from 1 to 1024");
+  require(count >= 1 && count <= kMostThreads, "the number of threads must be from 1 to 1024");
   shares_ = std::vector<Share>(count);
   try {
     for (int thread = 1; thread < count; ++thread) {
@@ -46,49 +53,90 @@ void Threads::stop() {
   {
     std::lock_guard lock(mutex_);
     stopping_ = true;
-    epoch_ += 2;
+    announce(0);
   }
   wake_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Threads::run(int size, const void* body, Call call) {
-  if (size <= 1 || workers_.empty()) {
-    for (int index = 0; index < size; ++index) call(body, index, 0);
+void Threads::run(Loop loop, const void* body, Call call) {
+  int threads = int(std::min({loop.bytes / kBytesPerThread, size_t(loop.tasks), shares_.size()}));
+  if (simulated_) return time(loop, std::max(threads, 1), body, call);
+  if (threads <= 1) {
+    for (int task = 0; task < loop.tasks; ++task) call(body, task, 0);
     return;
   }
   body_ = body;
   call_ = call;
-  for (int thread = 0; thread < count(); ++thread) {
-    shares_[thread].next.store(int(int64_t(size) * thread / count()), std::memory_order_relaxed);
-    shares_[thread].end = int(int64_t(size) * (thread + 1) / count());
+  auto edge = [&](int thread) { return int32_t(int64_t(loop.tasks) * thread / threads); };
+  for (int thread = 0; thread < threads; ++thread) {
+    shares_[thread].left.store({edge(thread), edge(thread + 1)}, std::memory_order_relaxed);
   }
-  ++epoch_;
+  announce(threads);
   if (asleep_ > 0) {
     std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  work(0);
-  ++epoch_;
+  work(0, threads);
+  announce(0);
   while (!spin([&] { return joined_ == 0; })) std::this_thread::yield();
 }
 
-void Threads::work(int thread) {
-  for (int i = 0; i < count(); ++i) {
-    Share& share = shares_[(thread + i) % count()];
-    while (share.next.load(std::memory_order_relaxed) < share.end) {
-      int index = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (index < share.end) call_(body_, index, thread);
+void Threads::simulate(int count) {
+  require(workers_.empty() && count >= 1 && count <= kMostThreads,
+          "only a pool of one thread can simulate, and from 1 to 1024");
+  shares_ = std::vector<Share>(count);
+  simulated_ = true;
+}
+
+void Threads::time(Loop loop, int threads, const void* body, Call call) {
+  LoopTimes& times = times_.emplace_back(LoopTimes{loop.name, threads, {}});
+  times.task_us.resize(loop.tasks);
+  auto began = std::chrono::steady_clock::now();
+  for (int task = 0; task < loop.tasks; ++task) {
+    call(body, task, int(int64_t(task) * threads / loop.tasks));
+    auto ended = std::chrono::steady_clock::now();
+    times.task_us[task] = std::chrono::duration<float, std::micro>(ended - began).count();
+    began = ended;
+  }
+}
+
+void Threads::announce(int threads) { epoch_ = (epoch_ / kEpochStep + 1) * kEpochStep + threads; }
+
+void Threads::work(int thread, int threads) {
+  std::atomic<Range>& share = shares_[thread].left;
+  do {
+    for (Range left = share.load(std::memory_order_relaxed); left.begin < left.end;) {
+      if (share.compare_exchange_weak(left, {left.begin + 1, left.end},
+                                      std::memory_order_relaxed)) {
+        call_(body_, left.begin++, thread);
+      }
+    }
+  } while (steal(thread, threads));
+}
+
+// Into this thread's share, which is empty.
+bool Threads::steal(int thread, int threads) {
+  int victims = thread ? std::min(threads - 1, kMostVictims) : threads - 1;
+  for (int i = 1; i <= victims; ++i) {
+    std::atomic<Range>& share = shares_[(thread + i) % threads].left;
+    for (Range left = share.load(std::memory_order_relaxed); left.begin < left.end;) {
+      int32_t middle = left.begin + (left.end - left.begin) / 2;
+      if (share.compare_exchange_weak(left, {left.begin, middle}, std::memory_order_relaxed)) {
+        shares_[thread].left.store({middle, left.end}, std::memory_order_relaxed);
+        return true;
+      }
     }
   }
+  return false;
 }
 
 void Threads::serve(int thread) {
   DefaultFloatMode mode;
   for (uint64_t seen = epoch_; !stopping_; seen = epoch_) {
-    if (seen % 2) {
+    if (int threads = int(seen % kEpochStep); thread < threads) {
       ++joined_;
-      if (epoch_ == seen) work(thread);  // Still open, so the caller will wait for this thread.
+      if (epoch_ == seen) work(thread, threads);  // Still open, so the caller will wait for this.
       --joined_;
     }
     await_change(seen);

@@ -68,6 +68,7 @@ void AttentionPlan::make_batches(int largest) {
     if (!shares || batches.back().count == largest) batches.push_back({i, 0, INT_MAX, 0, 0});
     QueryBatch& batch = batches.back();
     ++batch.count;
+    positions += query.end - query.begin;
     batch.first_chunk = std::min(batch.first_chunk, planned.first_chunk());
     batch.end_chunk = std::max(batch.end_chunk, planned.end_chunk());
     batch.partials += planned.chunks();
@@ -91,11 +92,10 @@ void AttentionPlan::make_tasks(int heads, int threads) {
       for (int range = 0; range < ranges; ++range) {
         tasks.push_back({index, head, edge(range), edge(range + 1), partials});
       }
-      if (ranges > 1) {
-        merges.push_back({index, head, batch.first_chunk, batch.end_chunk, partials});
-        common_partials += batch.partials;
-      } else {
-        thread_partials = std::max(thread_partials, batch.partials);
+      if (ranges == 1) thread_partials = std::max(thread_partials, batch.partials);
+      for (int query = batch.first; ranges > 1 && query < batch.first + batch.count; ++query) {
+        merges.push_back({query, head, common_partials});
+        common_partials += queries[query].chunks();
       }
     }
   }

@@ -29,14 +29,21 @@ struct AttentionTask {
   ptrdiff_t partials;
 };
 
+// Of one query whose chunks were shared among tasks.
+struct AttentionMerge {
+  int query, head;
+  size_t partials;
+};
+
 struct AttentionPlan {
   AttentionPlan(const Pass& pass, const SelfAttention& layer);
 
   std::vector<PlannedQuery> queries;
   std::vector<QueryBatch> batches;
   std::vector<AttentionTask> tasks;
-  std::vector<AttentionTask> merges;  // These follow all the tasks.
+  std::vector<AttentionMerge> merges;  // These follow all the tasks.
   size_t thread_partials = 0, common_partials = 0;
+  size_t positions = 0;  // That the queries of one KV head attend to, in all.
 
  private:
   void list_queries(const Pass& pass, const SelfAttention& layer);

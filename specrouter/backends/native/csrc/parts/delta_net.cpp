@@ -54,7 +54,7 @@ struct Recurring : Sizes {
 
   void record() const {
     pass.spare.reserve<uint16_t>(pass.count() * kept);
-    pass.cpu.threads.for_each(pass.count(), [&](int index, int) {
+    pass.for_each_row("journal", kept, [&](int index) {
       const Row& row = pass.rows[index];
       pass.cpu.kernels.halve(projected(index) + values, int(kept), halved(index));
       if (row.span->local.pages[row.position / kPageSize] < 0) return;
@@ -106,21 +106,21 @@ struct Recurring : Sizes {
     return line;
   }
 
-  size_t visit_floats() const { return 2 * size_t(w.key_dim) + size_t(group) * w.dim; }
+  size_t visit_floats() const { return 2 * size_t(w.key_dim) + w.dim; }
 
-  // Each visit's query and key for one key head, and the values of its group.
-  void convolve(const Line& line, int head, const Gains& lengths, float* out) const {
+  // Each visit's value for one head and, unless `out` has them already, its query and key.
+  void convolve(const Line& line, int head, bool has_keys, const Gains& lengths, float* out) const {
     const Kernels& kernels = pass.cpu.kernels;
     for (const Visit& visit : line.visits) {
       Convolution c{visit.inputs, w.convolution.data(), taps, int(channels)};
       for (int side : {0, 1}) {
         float* vector = out + side * w.key_dim;
-        if (side == 0 && visit.row < 0) continue;
-        kernels.convolve(c, int(side * keys) + head * w.key_dim, w.key_dim, vector);
+        if (has_keys || (side == 0 && visit.row < 0)) continue;
+        kernels.convolve(c, int(side * keys) + head / group * w.key_dim, w.key_dim, vector);
         kernels.normalise(vector, &lengths[side * w.key_dim], w.key_dim, kLengthEpsilon / w.key_dim,
                           vector);
       }
-      kernels.convolve(c, int(2 * keys) + head * group * w.dim, group * w.dim, out + 2 * w.key_dim);
+      kernels.convolve(c, int(2 * keys) + head * w.dim, w.dim, out + 2 * w.key_dim);
       out += visit_floats();
     }
   }
@@ -137,7 +137,7 @@ struct Recurring : Sizes {
       step = step > 20 ? step : std::log1p(std::exp(step));
       rows[i] = {.query = visit.row < 0 ? key : query,
                  .key = key,
-                 .value = key + w.key_dim + head % group * w.dim,
+                 .value = key + w.key_dim,
                  .decay = std::exp(-std::min(w.decays[head] * step, kFastestDecay)),
                  .rate = 1 / (1 + std::exp(-from_half(gates[0]))),
                  .out = visit.row < 0 ? nullptr : mixed + visit.row * values + place * w.dim,
@@ -157,9 +157,10 @@ struct Recurring : Sizes {
 
   void mix(float* mixed) const {
     std::vector<Line> lines;
-    size_t most = 0, threads = pass.cpu.threads.count();
+    size_t most = 0, visits = 0, threads = pass.cpu.threads.count();
     for (int next = 0; next < pass.count();) {
       most = std::max(most, lines.emplace_back(line_from(next)).visits.size());
+      visits += lines.back().visits.size();
     }
     // RMS norms with these gains give queries the length 1 / √key_dim, and keys the length 1.
     Gains lengths(w.key_dim, 1.0f / w.key_dim);
@@ -167,14 +168,14 @@ struct Recurring : Sizes {
     std::vector<DeltaRow> rows(threads * most);
     size_t each = matrix + most * visit_floats();
     float* scratch = pass.per_thread.reserve<float>(threads * each);
-    pass.cpu.threads.for_each(int(lines.size()) * w.key_heads, [&](int task, int thread) {
-      const Line& line = lines[task / w.key_heads];
-      int key_head = task % w.key_heads;
+    std::vector<int> last_keys(threads, -1);  // The line and key head that each thread last had.
+    Loop loop{"recur", int(lines.size()) * w.heads, visits * w.heads * matrix * sizeof(float)};
+    pass.cpu.threads.for_each(loop, [&](int task, int thread) {
+      const Line& line = lines[task / w.heads];
       float* spare = scratch + thread * each;
-      convolve(line, key_head, lengths, spare + matrix);
-      for (int head = key_head * group; head < (key_head + 1) * group; ++head) {
-        recur(line, head, spare + matrix, &rows[thread * most], spare, mixed);
-      }
+      bool has_keys = std::exchange(last_keys[thread], task / group) == task / group;
+      convolve(line, task % w.heads, has_keys, lengths, spare + matrix);
+      recur(line, task % w.heads, spare + matrix, &rows[thread * most], spare, mixed);
     });
   }
 };
@@ -206,8 +207,7 @@ void DeltaNet::run(Pass& pass, Flow flow) const {
   recurring.record();
   recurring.mix(mixed);
   if (flow.last_state) pass.keep_wanted_rows(mixed, recurring.values);
-  pass.project(*output, flow.out, pass.width, flow.accumulate,
-               [&](int row, int) { return mixed + row * recurring.values; });
+  pass.project(*output, mixed, recurring.values, flow.out, pass.width, flow.accumulate);
 }
 
 }  // namespace specrouter

@@ -25,7 +25,7 @@ struct Mixing {
   Pass& pass;
   std::vector<Choice> choices = std::vector<Choice>(size_t(pass.count()) * w.chosen);
   std::vector<Group> groups{};
-  std::vector<int> group_at{}, row_at{};  // By place.
+  std::vector<int> row_at{};  // By place.
 
   // Turns scores into weights, none below zero. Returns what divides a weight to give its share.
   float weigh(float* scores, int count) const {
@@ -53,13 +53,12 @@ struct Mixing {
     }
   }
 
-  void route(const Gains& norm) {
+  void route(const float* inputs) {
     size_t stride = w.router->padded_outputs();
     float* scores = pass.projected.reserve<float>(pass.count() * stride);
-    pass.project_stream({w.router}, norm, scores, stride);
-    pass.cpu.threads.for_each(pass.count(), [&](int row, int) {
-      choose(scores + row * stride, &choices[row * w.chosen]);
-    });
+    pass.project(*w.router, inputs, pass.width, scores, stride, false);
+    pass.for_each_row("choose", (8 + w.chosen) * w.experts.size(),
+                      [&](int row) { choose(scores + row * stride, &choices[row * w.chosen]); });
 
     std::vector<int> order(choices.size());
     for (size_t i = 0; i < order.size(); ++i) order[i] = int(i);
@@ -68,28 +67,56 @@ struct Mixing {
       const Mlp* expert = &w.experts[choices[i].expert];
       if (groups.empty() || groups.back().expert != expert) groups.push_back({expert, place, 0});
       ++groups.back().count;
-      group_at.push_back(int(groups.size()) - 1);
       row_at.push_back(i / w.chosen);
       choices[i].place = place++;
     }
   }
 
-  // One loop for all the groups, each with its matrix(expert) and the rows that source(place)
-  // gives.
-  template <class Of, class Source>
-  void project(const Of& matrix, float* out, size_t stride, const Source& source) {
+  // Each group's rows, times its matrix(expert). encode(place, row in the group, rows, to) is about
+  // as much work as `cost` bytes for each input.
+  template <class Of, class Encode>
+  void project(const Of& matrix, float* out, size_t stride, size_t cost, const Encode& encode) {
     const Matrix& like = matrix(w.experts[0]);
-    int places = int(choices.size()), panels = like.panels();
+    int places = int(choices.size()), count = int(groups.size()), panels = like.panels();
     std::byte* encoded = pass.encoded.reserve<std::byte>(like.encoded_bytes(places));
-    pass.cpu.threads.for_each(places, [&](int place, int) {
-      const Group& g = groups[group_at[place]];
-      like.encode(source(place), place - g.first, g.count, encoded + like.encoded_bytes(g.first));
+    pass.cpu.threads.for_each({"encode", count, cost * places * like.inputs()}, [&](int task, int) {
+      const Group& g = groups[task];
+      for (int i = 0; i < g.count; ++i) {
+        encode(g.first + i, i, g.count, encoded + like.encoded_bytes(g.first));
+      }
     });
-    pass.cpu.threads.for_each(int(groups.size()) * panels, [&](int task, int) {
+    Loop loop{"experts", count * panels, count * like.cost(places / std::max(count, 1))};
+    pass.cpu.threads.for_each(loop, [&](int task, int) {
       const Group& g = groups[task / panels];
       matrix(*g.expert).multiply_panel(task % panels, encoded + like.encoded_bytes(g.first),
                                        g.count, out + g.first * stride, stride, false);
     });
+  }
+
+  // A row is encoded once, and copied to each of its experts.
+  void project_inputs(size_t part, const float* inputs, float* out, size_t stride) {
+    const Matrix& like = *w.experts[0].gate_up[part];
+    std::byte* alone = pass.spare.reserve<std::byte>(like.encoded_bytes(pass.count()));
+    pass.for_each_row("encode", pass.width, [&](int row) {
+      like.encode_row(inputs + row * pass.width, 0, 1, alone + like.encoded_bytes(row), 0,
+                      like.inputs());
+    });
+    project([&](const Mlp& expert) -> Matrix& { return *expert.gate_up[part]; }, out, stride, 1,
+            [&](int place, int row, int rows, std::byte* to) {
+              like.copy_row(alone + like.encoded_bytes(row_at[place]), row, rows, to);
+            });
+  }
+
+  void project_outputs(float* projected, size_t stride, float* out) {
+    const Mlp& like = w.experts[0];
+    int inner = like.down->inputs();
+    project([](const Mlp& expert) -> Matrix& { return *expert.down; }, out, pass.width,
+            2 * kEncodingCost,
+            [&](int place, int row, int rows, std::byte* to) {
+              float* gate = projected + place * stride;
+              pass.cpu.kernels.gate(like.activation, gate, gate + inner, inner, gate);
+              like.down->encode_row(gate, row, rows, to, 0, inner);
+            });
   }
 };
 
@@ -112,36 +139,25 @@ void Experts::check(const Pass& pass) const {
 
 void Experts::run(Pass& pass, Flow flow) const {
   Mixing mixing{*this, pass};
-  mixing.route(router_norm.empty() ? flow.norm : router_norm);
-  int inner = experts[0].down->inputs();
+  const float* inputs = pass.normalised_stream(router_norm.empty() ? flow.norm : router_norm);
+  mixing.route(inputs);
+  if (!router_norm.empty()) inputs = pass.normalised_stream(flow.norm);
   size_t places = mixing.choices.size(), width = pass.width;
-  size_t stride = size_t(2) * inner + kWidestPanel;
-  float* inputs = pass.spare.reserve<float>(pass.count() * width);
+  size_t stride = size_t(2) * experts[0].down->inputs() + kWidestPanel;
   float* projected = pass.projected.reserve<float>(places * stride);
   float* results = pass.mixed.reserve<float>(places * width);
-  std::vector<const float*> read(pass.count());
-  pass.cpu.threads.for_each(pass.count(), [&](int row, int) {
-    read[row] = pass.normalised(pass.stream(row), flow.norm, inputs + row * width);
-  });
-
   for (size_t part = 0, column = 0; part < experts[0].gate_up.size(); ++part) {
-    mixing.project([&](const Mlp& expert) -> Matrix& { return *expert.gate_up[part]; },
-                   projected + column, stride,
-                   [&](int place) { return read[mixing.row_at[place]]; });
+    mixing.project_inputs(part, inputs, projected + column, stride);
     column += experts[0].gate_up[part]->outputs();
   }
-  mixing.project([](const Mlp& expert) -> Matrix& { return *expert.down; }, results, width,
-                 [&](int place) {
-                   float* gate = projected + place * stride;
-                   pass.cpu.kernels.gate(experts[0].activation, gate, gate + inner, inner, gate);
-                   return gate;
-                 });
-  pass.cpu.threads.for_each(pass.count(), [&](int row, int) {
+  mixing.project_outputs(projected, stride, results);
+  pass.for_each_row("mix", chosen * width / 2, [&](int row) {
     float* out = flow.out + row * width;
     if (!flow.accumulate) std::fill_n(out, width, 0.0f);
     for (int i = row * chosen; i < (row + 1) * chosen; ++i) {
       const float* result = results + mixing.choices[i].place * width;
-      for (size_t d = 0; d < width; ++d) out[d] += mixing.choices[i].share * result[d];
+      float share = mixing.choices[i].share;
+      for (size_t d = 0; d < width; ++d) out[d] += share * result[d];
     }
   });
 }

@@ -15,15 +15,14 @@ void Mlp::run(Pass& pass, Flow flow) const {
   size_t stride = size_t(2) * inner + (1 + gated) * kWidestPanel;
   float* projected = pass.projected.reserve<float>(pass.count() * stride);
   pass.project_stream(gate_up, flow.norm, projected, stride);
-  pass.project(*down, flow.out, pass.width, flow.accumulate, [&](int row, int) {
-    float* gate = projected + row * stride;
-    pass.cpu.kernels.gate(activation, gate, gate + inner, inner, gate);
-    if (gated) {
-      float share = 1 / (1 + std::exp(-gate[2 * inner]));
-      for (int i = 0; i < inner; ++i) gate[i] *= share;
-    }
-    return gate;
-  });
+  auto activate = [&](int row, int first, int count) {
+    float* gate = projected + row * stride + first;
+    pass.cpu.kernels.gate(activation, gate, gate + inner, count, gate);
+    if (!gated) return;
+    float share = 1 / (1 + std::exp(-projected[row * stride + 2 * inner]));
+    for (int i = 0; i < count; ++i) gate[i] *= share;
+  };
+  pass.project(*down, projected, stride, flow.out, pass.width, flow.accumulate, activate);
 }
 
 void LayerInput::check(const Pass& pass) const {
@@ -37,12 +36,12 @@ void LayerInput::run(Pass& pass, Flow flow) const {
   size_t size = output->inputs();
   float* gates = pass.projected.reserve<float>(pass.count() * size);
   pass.project_stream({gate}, flow.norm, gates, size);
-  pass.project(*output, flow.out, pass.width, flow.accumulate, [&](int row, int) {
+  auto activate = [&](int row, int first, int count) {
     const float* inputs = pass.inputs.data<float>() + pass.rows[row].index * pass.layer_inputs;
-    float* gated = gates + row * size;
-    pass.cpu.kernels.gate(activation, gated, inputs + layer * size, int(size), gated);
-    return gated;
-  });
+    float* gated = gates + row * size + first;
+    pass.cpu.kernels.gate(activation, gated, inputs + layer * size + first, count, gated);
+  };
+  pass.project(*output, gates, size, flow.out, pass.width, flow.accumulate, activate);
 }
 
 }  // namespace specrouter

@@ -52,20 +52,28 @@ struct Attending {
                            row.slot % kPageSize);
   }
 
-  // Threads take whole heads: neighbouring positions share the cache lines of a head's keys.
+  void turn_query(int index, int head) const {
+    const Row& row = pass.rows[index];
+    float* values = query(index, head);
+    turn(values, w.query_norm, row);
+    if (w.growth == 0 || row.position < w.period) return;
+    float growth = 1 + w.growth * std::log(float(1 + row.position / w.period));
+    for (int d = 0; d < w.dim; ++d) values[d] *= growth;
+  }
+
+  // Threads take whole heads: neighbouring positions share the cache lines of a head's keys. Each
+  // KV head has one task, and its queries another.
   void rotate_and_store() const {
     float* spare = pass.per_thread.reserve<float>(size_t(pass.cpu.threads.count()) * w.dim);
-    pass.cpu.threads.for_each(w.kv_heads, [&](int head, int thread) {
+    size_t bytes = size_t(pass.count()) * w.dim * (8 * w.heads + 64 * w.made * w.kv_heads);
+    pass.cpu.threads.for_each({"rotate", 2 * w.kv_heads, bytes}, [&](int task, int thread) {
+      int head = task / 2;
       for (int index = 0; index < pass.count(); ++index) {
-        const Row& row = pass.rows[index];
-        for (int q = head * group; q < (head + 1) * group; ++q) {
-          float* values = query(index, q);
-          turn(values, w.query_norm, row);
-          if (w.growth == 0 || row.position < w.period) continue;
-          float growth = 1 + w.growth * std::log(float(1 + row.position / w.period));
-          for (int d = 0; d < w.dim; ++d) values[d] *= growth;
+        if (task % 2) {
+          for (int q = head * group; q < (head + 1) * group; ++q) turn_query(index, q);
+        } else if (w.made) {
+          write(index, head, spare + thread * w.dim);
         }
-        if (w.made) write(index, head, spare + thread * w.dim);
       }
     });
   }
@@ -82,10 +90,12 @@ struct Attending {
     }
   }
 
-  void finish(const PlannedQuery& planned, const Query& query, int head, float* mixed) const {
-    float* out = mixed + planned.row * mixed_width + (head * group + planned.member) * w.dim;
-    pass.cpu.kernels.merge(query.partials, planned.chunks(), w.dim, out);
-    if (w.gated) pass.cpu.kernels.gate(Activation::sigmoid, query.numbers + w.dim, out, w.dim, out);
+  void finish(const PlannedQuery& planned, int kv_head, const float* partials, float* mixed) const {
+    int head = kv_head * group + planned.member;
+    float* out = mixed + planned.row * mixed_width + head * w.dim;
+    pass.cpu.kernels.merge(partials, planned.chunks(), w.dim, out);
+    if (!w.gated) return;
+    pass.cpu.kernels.gate(Activation::sigmoid, query(planned.row, head) + w.dim, out, w.dim, out);
   }
 
   void attend(float* mixed) const {
@@ -95,27 +105,28 @@ struct Attending {
     float* scratch = pass.per_thread.reserve<float>(threads.count() * per_thread);
     float* common = pass.partials.reserve<float>(plan.common_partials * partial_size);
 
-    auto run = [&](const AttentionTask& task, int thread, bool attends, bool merges) {
+    // A query's share of a chunk's arithmetic takes about as long as reading half of that chunk.
+    size_t bytes = plan.positions * w.kv_heads * head_bytes / (2 * kPageSize);
+    threads.for_each({"attend", int(plan.tasks.size()), bytes}, [&](int index, int thread) {
+      const AttentionTask& task = plan.tasks[index];
       const QueryBatch& batch = plan.batches[task.batch];
       float* spare = scratch + thread * per_thread;
       Query queries[kMostQueries];
       fill(plan, batch, task.head,
            task.partials < 0 ? spare + kMostQueries * w.dim : common + task.partials * partial_size,
            queries);
-      if (attends) {
-        pass.cpu.kernels.attend({head_at(0, task.head), ptrdiff_t(store.page_bytes()),
-                                 pass.stores.type, w.dim, w.scale, queries, batch.count,
-                                 task.first_chunk, task.end_chunk, spare});
+      pass.cpu.kernels.attend({head_at(0, task.head), ptrdiff_t(store.page_bytes()),
+                               pass.stores.type, w.dim, w.scale, queries, batch.count,
+                               task.first_chunk, task.end_chunk, spare});
+      for (int i = 0; task.partials < 0 && i < batch.count; ++i) {
+        finish(plan.queries[batch.first + i], task.head, queries[i].partials, mixed);
       }
-      for (int i = 0; merges && i < batch.count; ++i) {
-        finish(plan.queries[batch.first + i], queries[i], task.head, mixed);
-      }
-    };
-    threads.for_each(int(plan.tasks.size()), [&](int index, int thread) {
-      run(plan.tasks[index], thread, true, plan.tasks[index].partials < 0);
     });
-    threads.for_each(int(plan.merges.size()),
-                     [&](int index, int thread) { run(plan.merges[index], thread, false, true); });
+    bytes = plan.common_partials * partial_size * sizeof(float);
+    threads.for_each({"merge", int(plan.merges.size()), bytes}, [&](int index, int) {
+      const AttentionMerge& merge = plan.merges[index];
+      finish(plan.queries[merge.query], merge.head, common + merge.partials * partial_size, mixed);
+    });
   }
 };
 
@@ -148,8 +159,7 @@ void SelfAttention::run(Pass& pass, Flow flow) const {
   if (flow.last_state) pass.keep_wanted_rows(projected, attending.stride);
   float* mixed = pass.mixed.reserve<float>(pass.count() * attending.mixed_width);
   attending.attend(mixed);
-  pass.project(*output, flow.out, pass.width, flow.accumulate,
-               [&](int row, int) { return mixed + row * attending.mixed_width; });
+  pass.project(*output, mixed, attending.mixed_width, flow.out, pass.width, flow.accumulate);
 }
 
 }  // namespace specrouter
