@@ -41,9 +41,9 @@ if(SPECROUTER_SANITIZE)
 endif()
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
-  ${source}/bindings.cpp ${source}/cpu.cpp ${source}/logits.cpp ${source}/matrix.cpp
-  ${source}/model.cpp ${source}/pass.cpp ${source}/piecewise.cpp ${source}/repack.cpp
-  ${source}/threads.cpp
+  ${source}/arena.cpp ${source}/bindings.cpp ${source}/cpu.cpp ${source}/logits.cpp
+  ${source}/matrix.cpp ${source}/model.cpp ${source}/pass.cpp ${source}/piecewise.cpp
+  ${source}/repack.cpp ${source}/threads.cpp
   ${source}/parts/attention_plan.cpp ${source}/parts/delta_net.cpp ${source}/parts/experts.cpp
   ${source}/parts/mlp.cpp ${source}/parts/self_attention.cpp)
 target_compile_options(_core PRIVATE ${flags})

@@ -17,7 +17,7 @@ UNITS = {
     "portable": [SOURCE / "kernels" / "table.cpp", "-DISA=portable"],
     "neon_dot": [SOURCE / "kernels" / "table.cpp", "-DISA=neon_dot", "-march=armv8.2-a+dotprod"],
     "check": [Path(__file__).with_name("kernels_check.cpp")],
-    **{name: [SOURCE / f"{name}.cpp"] for name in ("cpu", "matrix", "repack", "threads")},
+    **{name: [SOURCE / f"{name}.cpp"] for name in ("arena", "cpu", "matrix", "repack", "threads")},
 }
 
 
