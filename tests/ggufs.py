@@ -12,8 +12,10 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 WIDE["initializer_range"] = 0.05
 
 # Where a block has its float16 scale, and its minimum with the ratio that centres the weights.
-_SCALES = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
+_SCALES = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208, "TQ1_0": 52, "TQ2_0": 64}
 _MINIMUMS = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
+# Types whose blocks begin with scales of one byte: how many, and a range that gives usual weights.
+_SMALL_SCALES = {"MXFP4": (1, 120, 121), "NVFP4": (4, 4, 12)}
 
 
 def random_rows(dtype, outputs, inputs, seed=0, spread=0.05):
@@ -24,12 +26,20 @@ def random_rows(dtype, outputs, inputs, seed=0, spread=0.05):
         weights = rng.normal(0, spread, (outputs, inputs)).astype(np.float32)
         return gguf.quantize(weights, kind).view(np.uint8)
     blocks = rng.integers(256, size=(outputs * inputs // size, length), dtype=np.uint8)
+    if dtype in _SMALL_SCALES:
+        count, lowest, highest = _SMALL_SCALES[dtype]
+        blocks[:, :count] = rng.integers(lowest, highest + 1, (len(blocks), count))
+        return blocks.reshape(outputs, -1)
     place, scales = _SCALES.get(dtype, 0), rng.uniform(0.5, 1, (len(blocks), 1))
     scales *= rng.choice([-1, 1], scales.shape)
 
     def scaled(by):
         halves = np.float16(scales * by * ([1, _MINIMUMS[dtype]] if dtype in _MINIMUMS else 1))
-        blocks[:, place : place + 2 * halves.shape[1]] = halves.view(np.uint8)
+        if dtype == "IQ1_M":  # Its scale is cut into the top halves of four bytes.
+            quarters = halves.view(np.uint16) >> np.arange(0, 16, 4) & 15
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | quarters << 4
+        else:
+            blocks[:, place : place + 2 * halves.shape[1]] = halves.view(np.uint8)
         return blocks.reshape(outputs, -1)
 
     return scaled(spread / gguf.dequantize(scaled(1), kind).std())

@@ -32,25 +32,25 @@ std::shared_ptr<Matrix> random_matrix(std::shared_ptr<Cpu> cpu, const FileType& 
   Format format = type.format;
   bool quantised = format >= Format::int8;
   size_t unit = quantised ? type.bytes : type.bytes / kBlock;
-  size_t row_bytes = type.bytes * kInputs / packing(format).segment;
+  size_t row_bytes = type.bytes * kInputs / type.weights();
   std::vector<std::byte> bytes(kOutputs * row_bytes);
   for (size_t at = 0; at < bytes.size();) {
     for (size_t i = 0; i < unit; ++i) bytes[at + i] = std::byte(generator());
     std::byte panel[512];
     float weights[kLongSegment] = {};
     if (quantised) {
-      repack(type, &bytes[at], {panel, 1, 0, 1});
-      dequantise(format, {panel, 1, 0, 1}, weights);
+      repack(type, &bytes[at], {panel, 1, 0, type.segments});
+      dequantise(format, {panel, 1, 0, type.segments}, weights);
     } else {
       bytes[at + unit - 1] = (bytes[at + unit - 1] & std::byte(0x87)) | std::byte(0x38);
     }
     bool finite = true;
-    for (float weight : weights) finite &= std::isfinite(weight);
+    for (float weight : weights) finite &= std::abs(weight) < 1e30f;
     at += finite * unit;
   }
   std::vector<const std::byte*> rows;
   for (int i = 0; i < kOutputs; ++i) rows.push_back(&bytes[i * row_bytes]);
-  return std::make_shared<Matrix>(cpu, rows, row_bytes, type, std::vector<float>());
+  return std::make_shared<Matrix>(cpu, rows, row_bytes, type, Storage());
 }
 
 // The inputs are whole numbers that reach 127 in every block, so that rounding leaves them alone.
@@ -170,6 +170,12 @@ void check_recurrence(const Kernels& kernels) {
 }  // namespace
 
 int main() {
+  for (const FileType& type : file_types()) {
+    if (!type.codebook) continue;
+    std::vector<uint8_t> ranks(type.codebook->size);
+    for (uint8_t& rank : ranks) rank = generator() % (packing(type.format).bits == 4 ? 8 : 3);
+    type.codebook->fill(ranks);
+  }
   for (const std::string& name : instruction_sets()) {
     auto cpu = std::make_shared<Cpu>(2, name);
     for (const FileType& type : file_types()) check_product(random_matrix(cpu, type));

@@ -6,10 +6,12 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specrouter.backends.native import _core
+from specrouter.backends.native.codebooks import load_codebook
 from specrouter.backends.native.executor import NativeExecutor, open_cpu
 from specrouter.memo import Memo
 from specrouter.models.sources.gguf.source import Gguf
@@ -21,15 +23,16 @@ TYPES = list(_core.PACKED_BITS)
 every_type = pytest.mark.parametrize("dtype", TYPES)
 
 
-def matrix(cpu, rows, dtype):
-    return _core.Matrix(cpu, [rows], dtype, [])
+def matrix(cpu, rows, dtype, **storage):
+    load_codebook(dtype)
+    return _core.Matrix(cpu, [rows], dtype, [], **storage)
 
 
 @every_set
 @every_type
 def test_packed_weights_equal_the_gguf_packages_exactly(instruction_set, dtype):
     """Any bytes at all, so that scales are also subnormal, infinite and NaN."""
-    kind = gguf.GGMLQuantizationType[dtype]
+    kind = Type[dtype]
     shape = gguf.quant_shape_to_byte_shape((77, 768), kind)
     rows = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     packed = matrix(open_cpu(2, instruction_set)[0], rows, dtype)
@@ -43,13 +46,13 @@ def test_packed_weights_equal_the_gguf_packages_exactly(instruction_set, dtype):
 @pytest.mark.parametrize("usual", [None, 0xFF, 0x80, 0x7F, 0x00])
 def test_a_product_is_exact_even_at_the_extremes(instruction_set, dtype, usual):
     """The inputs need no rounding. With one `usual` byte, 16-bit sums are at their fullest."""
-    rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[dtype]
+    rng, kind = np.random.default_rng(0), Type[dtype]
     size, length = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(256, size=(4000, length), dtype=np.uint8)
     if usual is not None:
         blocks[rng.random(blocks.shape) < 0.7 + 0.3 * rng.random((4000, 1))] = usual
     with np.errstate(all="ignore"):
-        finite = np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)
+        finite = (abs(gguf.dequantize(blocks, kind)) < 1e30).all(axis=1)  # Even when summed.
     rows = np.resize(blocks[finite], (37, 512 // size * length))
     inputs = rng.integers(-127, 128, size=(35, 512))
     inputs[:, ::32], inputs[0], inputs[1] = 127, 127, -127
@@ -59,7 +62,7 @@ def test_a_product_is_exact_even_at_the_extremes(instruction_set, dtype, usual):
     assert (abs(errors) <= 2e-6 * abs(inputs) @ abs(weights).T).all()
 
 
-@pytest.fixture(scope="module", params=[*TYPES[1:], "mixed", "IQ3_S"])
+@pytest.fixture(scope="module", params=[*TYPES[1:], "mixed"])
 def typed(request, tmp_path_factory):
     model, dtype = tiny.model(**ggufs.WIDE), request.param
     types = ggufs.mixed if dtype == "mixed" else lambda _: dtype
@@ -92,7 +95,7 @@ def test_each_type_agrees_with_transformers_and_keeps_its_bits(typed, instructio
 @every_type
 def test_a_copy_of_any_type_is_that_of_its_widened_weights(dtype):
     cpu, rows = open_cpu(2)[0], ggufs.random_rows(dtype, 40, 512)
-    wide = np.float32(gguf.dequantize(rows, gguf.GGMLQuantizationType[dtype])).view(np.uint8)
+    wide = np.float32(gguf.dequantize(rows, Type[dtype])).view(np.uint8)
     packed, other = (
         each.quantise(_core.Format.int4)
         for each in (matrix(cpu, rows, dtype), matrix(cpu, wide, "F32"))
@@ -106,15 +109,39 @@ def test_a_matrix_takes_the_bits_that_memory_is_planned_by(dtype):
     assert 8 * packed.bytes == 64 * 512 * _core.PACKED_BITS[dtype]
 
 
+@every_set
+@pytest.mark.parametrize("dtype", [each for each in TYPES if each not in FLOATS])
+def test_a_compact_matrix_is_as_small_as_its_file_and_gives_the_same_bits(instruction_set, dtype):
+    cpu, rows = open_cpu(2, instruction_set)[0], ggufs.random_rows(dtype, 77, 768)
+    compact, packed = (matrix(cpu, rows, dtype, compact=each) for each in (True, False))
+    inputs = np.random.default_rng(0).normal(size=40 * 768).tolist()
+    assert compact.product(inputs) == packed.product(inputs)
+    assert compact.rows([0, 76]).tobytes() == packed.rows([0, 76]).tobytes()
+    assert matrix(cpu, rows[:64], dtype, compact=True).bytes == rows[:64].size
+
+
+@every_set
+@pytest.mark.parametrize("dtype", ["F16", "Q8_0", "NVFP4"])
+def test_each_output_is_multiplied_by_its_scale(instruction_set, dtype):
+    cpu, rows = open_cpu(2, instruction_set)[0], ggufs.random_rows(dtype, 37, 256)
+    scales, inputs = np.float32(np.linspace(-2, 3, 37)), np.linspace(-1, 1, 256).tolist()
+    plain, scaled = matrix(cpu, rows, dtype), matrix(cpu, rows, dtype, scales=scales.tolist())
+    copies = (each.quantise(_core.Format.int4) for each in (plain, scaled))
+    for without, having in ((plain, scaled), copies):
+        assert having.product(inputs) == (np.float32(without.product(inputs)) * scales).tolist()
+        assert having.row(36) == (np.float32(without.row(36)) * 3).tolist()
+
+
 @settings(max_examples=300)
 @given(
-    st.sampled_from([*TYPES, "IQ3_S"]),
+    st.sampled_from([*TYPES, "Q8_K"]),
     st.lists(st.integers(0, 40), min_size=1, max_size=3),
-    st.sampled_from([0, 1, 2, 18, 20, 22, 24, 34, 64, 84, 110, 128, 136, 144, 176, 210]),
+    st.sampled_from([0, 1, 2, 64, 128, *(gguf.GGML_QUANT_SIZES[Type[t]][1] for t in TYPES)]),
     st.integers(1, 9),
     st.integers(-2, 130),
 )
 def test_a_matrix_of_any_size_is_whole_or_refused(dtype, heights, unit, count, output):
+    load_codebook(dtype)
     parts = [np.ones((height, unit * count), np.uint8) for height in heights]
     try:
         weights = _core.Matrix(open_cpu(1)[0], parts, dtype, []).row(output)

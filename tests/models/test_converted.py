@@ -42,11 +42,40 @@ def save_as_published(name, folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+NVFP4 = {
+    "llama3": {"intermediate_size": 128},
+    "qwen3_moe": {"moe_intermediate_size": 64, "num_experts_per_tok": 5},  # All, so no ties.
+}
+
+
+def save_as_nvfp4(name, folder, widened):
+    """Its layers get random weights in the form that NVIDIA's ModelOpt saves."""
+    tiny.save(tiny.family(name, **NVFP4[name]), folder)
+    tiny.save(tiny.family(name, **NVFP4[name]), widened)
+    stored = load_file(folder / "model.safetensors")
+    plain, magnitudes = dict(stored), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for key in [key for key in stored if key.endswith("_proj.weight")]:
+        outputs, inputs = stored[key].shape
+        codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+        scales = (100 + 300 * torch.rand(outputs, inputs // 16)).to(torch.float8_e4m3fn)
+        scale = (1 + torch.rand(())) * 1e-4
+        values = torch.cat([magnitudes, -magnitudes])[codes.long()]
+        plain[key] = values * scales.float().repeat_interleave(16, 1) * scale
+        stored[key] = codes[:, ::2] | codes[:, 1::2] << 4
+        stored |= {f"{key}_scale": scales, f"{key}_scale_2": scale}
+        stored[key.replace(".weight", ".input_scale")] = torch.tensor(0.01)
+    save_file(stored, folder / "model.safetensors")
+    save_file(plain, widened / "model.safetensors")
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     source, root = llama_cpp.folder(), tmp_path_factory.mktemp("converted")
     for name in tiny.NATIVE_FAMILIES:
         save_as_published(name, root / name)
+    for name in NVFP4:
+        save_as_nvfp4(name, root / f"{name}_nvfp4", root / f"{name}_nvfp4" / "widened")
     script = Path(__file__).with_name("convert.py")
     command = [sys.executable, script, source, *root.iterdir()]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -65,6 +94,20 @@ def test_a_converted_file_gives_the_logits_of_its_safetensors(converted, name, b
     expected = logits_of(converted / name, backend)
     for file in ("apart.gguf", "joined.gguf"):
         assert error(logits_of(converted / name / file, backend), expected) < 0.005
+
+
+@pytest.mark.parametrize("name", NVFP4)
+def test_converted_nvfp4_weights_are_multiplied_by_their_separate_scales(converted, name):
+    file, widened = (converted / f"{name}_nvfp4" / each for each in ("apart.gguf", "widened"))
+    on_torch = logits_of(file, "torch")
+    pool = tiny.pool_of(file, backend="native")
+    source, expected = pool.source, tiny.pool_of(widened).source
+    assert "NVFP4" in source.types
+    for key in expected.tensors:
+        np.testing.assert_allclose(source.floats(key), expected.floats(key), rtol=1e-6)
+    exact = logits_of(widened, "native")
+    for logits in (logits_of(file, "native"), on_torch):  # Both round their inputs.
+        assert error(logits, exact) < 0.1
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])

@@ -13,16 +13,25 @@ _Rows: TypeAlias = NDArray[np.float32]
 PAGE_SIZE: int
 # The types that a file's weights may have, each with the bits of a weight once it is packed.
 PACKED_BITS: dict[str, float]
+CODEBOOK_TYPES: list[str]  # Those that cannot be read until `fill_codebook` has been called.
 
 def instruction_sets() -> list[str]: ...
+def fill_codebook(dtype: str, ranks: NDArray[np.uint8], /) -> None: ...
 
 class Format(enum.Enum):  # Those that weights can be rounded to.
     int8 = 3
     int6 = 4
     int4 = 5
 
+class LoopTimes:  # Described in csrc/threads.h.
+    name: str
+    threads: int
+    task_us: list[float]
+
 class Cpu:
     def __init__(self, threads: int, instruction_set: str, /) -> None: ...
+    def simulate(self, threads: int, /) -> None: ...
+    def take_times(self) -> list[LoopTimes]: ...
 
 class KvType(enum.Enum):
     int16 = 0
@@ -49,11 +58,21 @@ class Stores:
     @property
     def states(self) -> KvStore: ...
 
+class Arena:
+    def __init__(self, numa_nodes: list[int], /) -> None: ...
+
 class Matrix:
     def __init__(
-        self, cpu: Cpu, tensors: Sequence[NDArray[np.uint8]], dtype: str, bias: list[float], /
+        self,
+        cpu: Cpu,
+        tensors: Sequence[NDArray[np.uint8]],
+        dtype: str,
+        bias: list[float],
+        scales: list[float] = ...,
+        compact: bool = False,
+        arena: Arena | None = None,
     ) -> None: ...
-    def quantise(self, format: Format, /) -> Matrix: ...
+    def quantise(self, format: Format, arena: Arena | None = None) -> Matrix: ...
     def product(self, rows: list[float], /) -> list[float]: ...
     def row(self, output: int, /) -> list[float]: ...
     def rows(self, outputs: list[int], /) -> _Rows: ...

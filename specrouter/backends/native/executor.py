@@ -1,6 +1,6 @@
 """The native executor: a whole forward pass per call, with the GIL released."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import accumulate
 from typing import Self
 
@@ -52,10 +52,11 @@ class NativeExecutor:
         capacity: Capacity,
         cpu: _core.Cpu,
         kv_dtype: str = "auto",
+        compact: Container[str] = (),
     ) -> Self:
         try:
             stores = make_stores(source.architecture, capacity, kv_dtype)
-            return cls(Weights(source, quantization, cpu), stores)
+            return cls(Weights(source, quantization, cpu, compact=compact), stores)
         except (ValueError, TypeError) as error:
             cause = first_line(error)
             raise SetupError(f"{source.name} does not match its config: {cause}") from error

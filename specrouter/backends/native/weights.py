@@ -1,10 +1,13 @@
 """A checkpoint's weights, packed for the native kernels as they are first asked for."""
 
+from collections.abc import Container
 from itertools import groupby
 
 import numpy as np
 
 from specrouter.backends.native import _core
+from specrouter.backends.native.codebooks import load_codebook
+from specrouter.models import machine
 from specrouter.models.executor import Array
 from specrouter.models.sources.source import Source
 
@@ -13,14 +16,23 @@ Stack = list[_core.Matrix]  # One, or more if the file holds them in different t
 
 class Weights:
     def __init__(
-        self, source: Source, quantization: str, cpu: _core.Cpu, parent: "Weights | None" = None
+        self,
+        source: Source,
+        quantization: str,
+        cpu: _core.Cpu,
+        parent: "Weights | None" = None,
+        compact: Container[str] = (),
     ) -> None:
-        """With a parent, they are made from its weights. Whatever stays the same is shared."""
+        """With a parent, they are made from its weights. Whatever stays the same is shared.
+        `compact` has the tensors that stay in the file's own blocks."""
         self.source = source
         self.quantization = quantization
         self.cpu = cpu
         self.stacks: dict[tuple[str, ...], Stack] = {}  # Those that rows are multiplied by.
         self._parent = parent
+        self._compact = compact
+        nodes = machine.numa_nodes()
+        self._arena = _core.Arena(nodes if len(nodes) > 1 else [])
         self._whole: dict[str, _core.Matrix] = parent._whole if parent else {}
 
     def stack(self, *modules: str) -> Stack:
@@ -32,9 +44,11 @@ class Weights:
                 found, precision = [self._whole[modules[0]]], "none"
             else:
                 alike = groupby(modules, lambda name: self.source.tensor(f"{name}.weight").dtype)
-                found, precision = [self._pack(*group) for _, group in alike], "none"
+                # The arena never takes memory back, so it gets only what will be kept.
+                arena = self._arena if self.quantization == "none" else None
+                found, precision = [self._pack(arena, *group) for _, group in alike], "none"
             if self.quantization != precision:
-                found = [matrix.quantise(_core.Format[self.quantization]) for matrix in found]
+                found = [m.quantise(_core.Format[self.quantization], self._arena) for m in found]
             self.stacks[modules] = found
         return self.stacks[modules]
 
@@ -44,7 +58,7 @@ class Weights:
     def whole(self, module: str) -> _core.Matrix:
         """As the file has it: a table of which a pass reads a few rows, or a router."""
         if module not in self._whole:
-            self._whole[module] = self._pack(module)
+            self._whole[module] = self._pack(self._arena, module)
         return self._whole[module]
 
     def rounded(self, module: str, rows: Array) -> Array:
@@ -58,9 +72,14 @@ class Weights:
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self.source.tensors
 
-    def _pack(self, *modules: str) -> _core.Matrix:
-        stored, kept = self.source.tensor(f"{modules[0]}.weight").dtype, _core.PACKED_BITS
-        tensors = [self.source.rows(f"{module}.weight", kept) for module in modules]
+    def _pack(self, arena: _core.Arena | None, *modules: str) -> _core.Matrix:
+        names, kept = [f"{module}.weight" for module in modules], _core.PACKED_BITS
+        tensors = list(map(self.source.tensor, names))
+        rows = [self.source.rows(name, kept) for name in names]
+        dtype = tensors[0].dtype if tensors[0].dtype in kept else "F32"
+        load_codebook(dtype)
         biases = [f"{module}.bias" for module in modules if f"{module}.bias" in self.source.tensors]
         bias = [number for name in biases for number in self.source.floats(name).tolist()]
-        return _core.Matrix(self.cpu, tensors, stored if stored in kept else "F32", bias)
+        scaled = tensors if any(tensor.scale != 1 for tensor in tensors) else []
+        scales = [tensor.scale for tensor in scaled for _ in range(tensor.shape[0])]
+        return _core.Matrix(self.cpu, rows, dtype, bias, scales, names[0] in self._compact, arena)

@@ -30,7 +30,7 @@ using Store = std::shared_ptr<KvStore>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& tensors,
-          const std::string& type, Numbers bias) {
+          const std::string& type, Numbers bias, Numbers scales, bool compact, Arena* arena) {
   require(!tensors.empty(), "a matrix needs at least one tensor");
   size_t row_bytes = tensors[0].shape(1);
   std::vector<const std::byte*> rows;
@@ -42,11 +42,18 @@ void pack(Matrix* self, std::shared_ptr<Cpu> cpu, const std::vector<RawRows>& te
   }
   require(rows.size() < 1u << 30, "a matrix has an impossible size");
   nb::gil_scoped_release unlocked;
-  new (self) Matrix(std::move(cpu), rows, row_bytes, file_type(type), std::move(bias));
+  new (self) Matrix(std::move(cpu), rows, row_bytes, file_type(type),
+                    {std::move(bias), std::move(scales), compact, arena});
 }
 
-Shared quantise(const Matrix& source, Format format) {
-  return std::make_shared<Matrix>(source, format);
+void fill_codebook(const std::string& type, const Buffer& ranks) {
+  Codebook* codebook = file_type(type).codebook;
+  require(codebook, "that type has no codebook");
+  codebook->fill({ranks.data(), ranks.size()});
+}
+
+Shared quantise(const Matrix& source, Format format, Arena* arena) {
+  return std::make_shared<Matrix>(source, format, arena);
 }
 
 Numbers row(const Matrix& matrix, int output) {
@@ -230,17 +237,38 @@ NB_MODULE(_core, m) {
   m.attr("PAGE_SIZE") = kPageSize;
   m.def("instruction_sets", instruction_sets);
   nb::dict bits;
-  for (const FileType& type : file_types())
+  nb::list with_codebooks;
+  for (const FileType& type : file_types()) {
     bits[type.name] = packing(type.format).bits_per_weight();
+    if (type.codebook) with_codebooks.append(type.name);
+  }
   m.attr("PACKED_BITS") = bits;
+  m.attr("CODEBOOK_TYPES") = with_codebooks;
+  m.def("fill_codebook", fill_codebook);
   nb::enum_<Format>(m, "Format")
       .value("int8", Format::int8)
       .value("int6", Format::int6)
       .value("int4", Format::int4);
-  nb::class_<Cpu>(m, "Cpu").def(nb::init<int, const std::string&>());
+  nb::class_<LoopTimes>(m, "LoopTimes")
+      .def_ro("name", &LoopTimes::name)
+      .def_ro("threads", &LoopTimes::threads)
+      .def_ro("task_us", &LoopTimes::task_us);
+  nb::class_<Cpu>(m, "Cpu")
+      .def(nb::init<int, const std::string&>())
+      .def("simulate",
+           [](Cpu& cpu, int threads) {
+             CpuLock lock(cpu);
+             cpu.threads.simulate(threads);
+           })
+      .def("take_times", [](Cpu& cpu) {
+        CpuLock lock(cpu);
+        return cpu.threads.take_times();
+      });
+  nb::class_<Arena>(m, "Arena").def(nb::init<std::vector<int>>());
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", pack)
-      .def("quantise", quantise, Unlocked())
+      .def("__init__", pack, "cpu"_a, "tensors"_a, "dtype"_a, "bias"_a, "scales"_a = Numbers(),
+           "compact"_a = false, "arena"_a = nb::none())
+      .def("quantise", quantise, "format"_a, "arena"_a = nb::none(), Unlocked())
       .def("row", row, nb::call_guard<DefaultFloatMode>())
       .def("rows", rows, nb::call_guard<DefaultFloatMode>())
       .def("product", &Matrix::product)

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "codebook_blocks.h"
 #include "repack.h"
 
 namespace specrouter {
@@ -23,8 +24,6 @@ inline void add_fields(const uint8_t* __restrict from, Out* __restrict out, int 
   }
 }
 
-inline uint16_t half_at(const uint8_t* from) { return from[0] | from[1] << 8; }
-
 // Twelve bytes hold eight scales and eight minimums of six bits.
 inline void read_six_bit_pairs(const uint8_t* from, Unpacked& p) {
   for (int i = 0; i < 4; ++i) {
@@ -36,7 +35,7 @@ inline void read_six_bit_pairs(const uint8_t* from, Unpacked& p) {
 }
 
 template <int Bits, bool Minimum>
-inline void read_short(const uint8_t* from, Unpacked& p) {
+inline void read_short(const uint8_t* from, int, Unpacked& p) {
   p.scale = half_at(from);
   if (Minimum) p.minimum = half_at(from + 2) ^ 0x8000;  // These types add theirs.
   from += Minimum ? 4 : 2;
@@ -46,7 +45,7 @@ inline void read_short(const uint8_t* from, Unpacked& p) {
   if (Bits < 8) add_fields<4, 16, kBlock>(from + (Bits == 5 ? 4 : 0), p.levels);
 }
 
-inline void read_q2_k(const uint8_t* from, Unpacked& p) {
+inline void read_q2_k(const uint8_t* from, int, Unpacked& p) {
   for (int i = 0; i < 16; ++i) {
     p.small_scales[i] = from[i] & 15;
     p.small_minimums[i] = from[i] >> 4;
@@ -56,7 +55,7 @@ inline void read_q2_k(const uint8_t* from, Unpacked& p) {
   p.minimum = half_at(from + 82);
 }
 
-inline void read_q3_k(const uint8_t* from, Unpacked& p) {
+inline void read_q3_k(const uint8_t* from, int, Unpacked& p) {
   add_fields<1, 32, kLongSegment>(from, p.levels, 2);
   add_fields<2, 32, kLongSegment>(from + 32, p.levels);
   add_fields<4, 8, 16>(from + 96, p.small_scales);
@@ -66,7 +65,7 @@ inline void read_q3_k(const uint8_t* from, Unpacked& p) {
 }
 
 template <int Bits>
-inline void read_q4_or_q5_k(const uint8_t* from, Unpacked& p) {
+inline void read_q4_or_q5_k(const uint8_t* from, int, Unpacked& p) {
   p.scale = half_at(from);
   p.minimum = half_at(from + 2);
   read_six_bit_pairs(from + 4, p);
@@ -74,19 +73,56 @@ inline void read_q4_or_q5_k(const uint8_t* from, Unpacked& p) {
   add_fields<4, 32, kLongSegment>(from + (Bits == 5 ? 48 : 16), p.levels);
 }
 
-inline void read_q6_k(const uint8_t* from, Unpacked& p) {
+inline void read_q6_k(const uint8_t* from, int, Unpacked& p) {
   add_fields<4, 64, kLongSegment>(from, p.levels);
   add_fields<2, 32, kLongSegment>(from + 128, p.levels, 4);
   std::memcpy(p.small_scales, from + 192, 16);
   p.scale = half_at(from + 208);
 }
 
-inline void read_iq4_xs(const uint8_t* from, Unpacked& p) {
+inline void read_iq4_xs(const uint8_t* from, int, Unpacked& p) {
   p.scale = half_at(from);
   add_fields<2, 1, 8>(from + 2, p.small_scales, 4);
   add_fields<4, 1, 8>(from + 4, p.small_scales);
   for (int8_t& scale : p.small_scales) scale -= 32;
   add_fields<4, 16, kLongSegment>(from + 8, p.levels);
+}
+
+// Its scale is 2^(byte − 128), which is a subnormal bfloat16 for the first two.
+inline void read_mxfp4(const uint8_t* from, int, Unpacked& p) {
+  p.scale = from[0] < 2 ? 0x20 << from[0] : (from[0] - 1) << 7;
+  add_fields<4, 16, kBlock>(from + 1, p.levels);
+}
+
+// A scale has four bits of exponent and three of fraction. In a float16's places they stand for
+// 1/256 of it, which the format's factor makes up. Its NaN counts as zero.
+inline void read_nvfp4(const uint8_t* from, int segment, Unpacked& p) {
+  auto scale = [](int byte) { return byte == 0x7f ? 0 : (byte & 0x7f) << 7; };
+  p.scale = scale(from[2 * segment]);
+  p.minimum = scale(from[2 * segment + 1]);
+  add_fields<4, 8, kBlock>(from + 4 + 16 * segment, p.levels);
+}
+
+// Each byte is a fraction in base three. As in `add_fields`, the first digit of each comes first.
+template <int Run, int Digits>
+inline void read_ternary_digits(const uint8_t* __restrict from, uint8_t* __restrict out) {
+  for (int digit = 0, power = 1; digit < Digits; ++digit, power *= 3) {
+    for (int i = 0; i < Run; ++i) out[digit * Run + i] = uint8_t(from[i] * power) * 3 >> 8;
+  }
+}
+
+inline void read_tq1_0(const uint8_t* from, int, Unpacked& p) {
+  read_ternary_digits<32, 5>(from, p.levels);
+  read_ternary_digits<16, 5>(from + 32, p.levels + 160);
+  read_ternary_digits<4, 4>(from + 48, p.levels + 240);
+  p.scale = half_at(from + 52);
+  for (int8_t& scale : p.small_scales) scale = 1;
+}
+
+inline void read_tq2_0(const uint8_t* from, int, Unpacked& p) {
+  add_fields<2, 32, kLongSegment>(from, p.levels);
+  p.scale = half_at(from + 64);
+  for (int8_t& scale : p.small_scales) scale = 1;
 }
 
 constexpr FileType kFileTypes[] = {
@@ -105,6 +141,17 @@ constexpr FileType kFileTypes[] = {
     {"Q5_K", Format::long_int5_minimum, 176, read_q4_or_q5_k<5>},
     {"Q6_K", Format::long_int6, 210, read_q6_k},
     {"IQ4_XS", Format::long_table4, 136, read_iq4_xs},
+    {"IQ3_S", Format::long_odd4, 110, read_iq3_s, &iq3_s},
+    {"IQ3_XXS", Format::long_iq3, 98, read_iq3_xxs, &iq3_xxs},
+    {"IQ2_S", Format::long_iq2_fine, 82, read_iq2_s, &iq2_s},
+    {"IQ2_XS", Format::long_iq2_fine, 74, read_iq2_xs, &iq2_xs},
+    {"IQ2_XXS", Format::long_iq2, 66, read_iq2_xxs, &iq2_xxs},
+    {"IQ1_M", Format::long_iq1_fine, 56, read_iq1_m, &iq1_m},
+    {"IQ1_S", Format::long_iq1, 50, read_iq1_s, &iq1_s},
+    {"TQ1_0", Format::long_int2, 54, read_tq1_0},
+    {"TQ2_0", Format::long_int2, 66, read_tq2_0},
+    {"MXFP4", Format::mxfp4, 17, read_mxfp4},
+    {"NVFP4", Format::nvfp4, 36, read_nvfp4, nullptr, 2},
 };
 
 }  // namespace

@@ -33,6 +33,7 @@ struct Product {
   const std::byte* weights;
   const std::byte* inputs;
   int rows, segments;
+  const float* scales;  // Of the panel's outputs, or null.
   float* out;
   size_t out_stride;
   bool accumulate;

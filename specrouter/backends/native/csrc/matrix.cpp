@@ -23,9 +23,14 @@ void interleave(const std::byte* const* rows, int count, int width, size_t bytes
   }
 }
 
+std::shared_ptr<std::byte> allocate(Arena* arena, size_t bytes) {
+  return arena ? arena->take(bytes) : Arena().take(bytes);
+}
+
 int inputs_in(size_t row_bytes, const FileType& type) {
   require(row_bytes % type.bytes == 0 && row_bytes < 1u << 26, "a matrix has an impossible width");
-  return int(row_bytes / type.bytes) * packing(type.format).segment;
+  require(!type.codebook || type.codebook->filled, "a type's codebook has not been filled");
+  return int(row_bytes / type.bytes) * type.weights();
 }
 
 }  // namespace
@@ -35,43 +40,61 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Format format)
       format_(format),
       layout_(cpu_->kernels.layout(format)),
       outputs_(outputs),
-      segments_(inputs / layout_.segment) {
+      segments_(inputs / layout_.segment),
+      panel_bytes_(packed_bytes()) {
   require(outputs > 0 && inputs > 0 && inputs % kBlock == 0,
           "a matrix needs outputs, and a multiple of 32 inputs");
-  memory_ = Memory(bytes());
 }
 
 Matrix::Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& rows,
-               size_t row_bytes, const FileType& type, std::vector<float> bias)
+               size_t row_bytes, const FileType& type, Storage storage)
     : Matrix(std::move(cpu), int(rows.size()), inputs_in(row_bytes, type), type.format) {
-  require(bias.empty() || bias.size() == rows.size(), "a bias needs a number for each output");
-  bias_ = std::move(bias);
+  for (const auto* numbers : {&storage.bias, &storage.scales}) {
+    require(numbers->empty() || numbers->size() == rows.size(),
+            "a bias, or a list of scales, needs a number for each output");
+  }
+  bias_ = std::move(storage.bias);
+  scales_ = std::move(storage.scales);
+  if (!scales_.empty()) scales_.resize(padded_outputs());
+  if (storage.compact && quantised()) {
+    compact_ = &type;
+    panel_bytes_ = layout_.panel * row_bytes;
+  }
+  memory_ = allocate(storage.arena, bytes());
   auto* pack = format_ == Format::float16 ? interleave<uint16_t> : interleave<uint32_t>;
   CpuLock lock(*cpu_);
-  cpu_->threads.for_each(panels(), [&](int p, int) {
+  cpu_->threads.for_each({"pack", panels(), bytes()}, [&](int p, int) {
     int width = layout_.panel, first = p * width;
     int count = std::min(width, outputs_ - first);
     if (!quantised()) return pack(&rows[first], count, width, row_bytes, panel(p));
-    for (int i = 0; i < count; ++i) repack(type, rows[first + i], {panel(p), width, i, segments_});
+    for (int i = 0; i < count; ++i) {
+      if (compact_) {
+        std::copy_n(rows[first + i], row_bytes, panel(p) + i * row_bytes);
+      } else {
+        repack(type, rows[first + i], {panel(p), width, i, segments_});
+      }
+    }
   });
 }
 
-Matrix::Matrix(const Matrix& source, Format format)
+Matrix::Matrix(const Matrix& source, Format format, Arena* arena)
     : Matrix(source.cpu_, source.outputs_, source.inputs(), format) {
   require(format >= Format::int8 && format <= Format::int4, "weights round to int8, int6 or int4");
   bias_ = source.bias_;
+  scales_ = source.scales_;
+  memory_ = allocate(arena, bytes());
   size_t width = layout_.panel, size = width * inputs();
   Memory scratch;
   float* all = scratch.reserve<float>(source.quantised() ? 2 * size * cpu_->threads.count() : 0);
   CpuLock lock(*cpu_);
-  cpu_->threads.for_each(panels(), [&](int p, int thread) {
+  cpu_->threads.for_each({"quantise", panels(), source.bytes()}, [&](int p, int thread) {
     if (!source.quantised()) {
       return cpu_->kernels.quantise(source.format_, source.panel(p), format, panel(p), segments_);
     }
     float* weights = all + 2 * size * thread;
     const std::byte* rows[kWidestPanel];
     for (size_t i = 0; i < width; ++i) {
-      source.unpack(int(p * width + i), weights + i * inputs());
+      source.unpack_unscaled(int(p * width + i), weights + i * inputs());
       rows[i] = reinterpret_cast<std::byte*>(weights + i * inputs());
     }
     auto* widened = reinterpret_cast<std::byte*>(weights + size);
@@ -80,9 +103,25 @@ Matrix::Matrix(const Matrix& source, Format format)
   });
 }
 
+std::byte* Matrix::packed(int index, int first, int count) const {
+  if (!compact_) return panel(index);
+  thread_local Memory scratch;
+  std::byte* out = scratch.reserve<std::byte>(packed_bytes());
+  for (int i = first; i < first + count; ++i) {
+    repack(*compact_, panel(index) + i * (panel_bytes_ / layout_.panel),
+           {out, layout_.panel, i, segments_});
+  }
+  return out;
+}
+
 void Matrix::unpack(int output, float* out) const {
+  unpack_unscaled(output, out);
+  for (int k = 0; k < inputs() && !scales_.empty(); ++k) out[k] *= scales_[output];
+}
+
+void Matrix::unpack_unscaled(int output, float* out) const {
   size_t width = layout_.panel, lane = output % width;
-  std::byte* weights = panel(output / layout_.panel);
+  std::byte* weights = packed(output / layout_.panel, int(lane), 1);
   if (quantised()) return dequantise(format_, {weights, layout_.panel, int(lane), segments_}, out);
   auto* halves = reinterpret_cast<const uint16_t*>(weights);
   for (int k = 0; k < inputs(); ++k) {
@@ -96,36 +135,60 @@ void Matrix::unpack(int output, float* out) const {
   }
 }
 
-void Matrix::encode(const float* values, int row, int rows, std::byte* encoded) const {
+std::pair<size_t, size_t> Matrix::encoded_place(int row, int rows) const {
   int tile = int((int64_t(row + 1) * tiles(rows) - 1) / rows);
   int first = first_row(tile, rows), height = first_row(tile + 1, rows) - first;
-  std::byte* out = encoded + encoded_bytes(first) + (row - first) * layout_.input_bytes;
-  cpu_->kernels.encode(format_, values, segments_, out, height * layout_.input_bytes);
+  return {encoded_bytes(first) + (row - first) * layout_.input_bytes, height * layout_.input_bytes};
+}
+
+// Whole segments of any format, and few enough to give each thread two tasks.
+int Matrix::piece_size(int rows) const {
+  int64_t even = int64_t(inputs()) * tiles(rows) / (2 * cpu_->threads.count() * kLongSegment);
+  return kLongSegment * int(std::clamp<int64_t>(even, 1, inputs()));
+}
+
+void Matrix::encode_row(const float* values, int row, int rows, std::byte* encoded, int first,
+                        int count) const {
+  auto [start, step] = encoded_place(row, rows);
+  cpu_->kernels.encode(format_, values + first, count / layout_.segment,
+                       encoded + start + first / layout_.segment * step, step);
+}
+
+void Matrix::copy_row(const std::byte* alone, int row, int rows, std::byte* encoded) const {
+  auto [start, step] = encoded_place(row, rows);
+  for (int s = 0; s < segments_; ++s) {
+    std::copy_n(alone + s * layout_.input_bytes, layout_.input_bytes, encoded + start + s * step);
+  }
 }
 
 void Matrix::multiply(const std::byte* encoded, int rows, float* out, size_t stride,
                       bool accumulate) const {
-  cpu_->threads.for_each(
-      panels(), [&](int p, int) { multiply_panel(p, encoded, rows, out, stride, accumulate); });
+  cpu_->threads.for_each({"multiply", panels(), cost(rows)}, [&](int p, int) {
+    multiply_panel(p, encoded, rows, out, stride, accumulate);
+  });
 }
 
 void Matrix::multiply_panel(int p, const std::byte* encoded, int rows, float* out, size_t stride,
                             bool accumulate) const {
   int count = tiles(rows);
+  const std::byte* weights = packed(p, 0, layout_.panel);
+  const float* scales = scales_.empty() ? nullptr : &scales_[p * layout_.panel];
   for (int tile = 0; tile < count; ++tile) {
     int first = first_row(tile, rows);
     // One tile is bound by memory and fetches just ahead of itself. Several share out the
     // fetching of the next panel, so that memory stays busy while they compute.
-    size_t ahead = count == 1 ? kPrefetchBytes : panel_bytes() + panel_bytes() * tile / count;
-    cpu_->kernels.multiply(format_, {.weights = panel(p),
+    size_t ahead =
+        count == 1 && !compact_ ? kPrefetchBytes : panel_bytes_ + panel_bytes_ * tile / count;
+    cpu_->kernels.multiply(format_, {.weights = weights,
                                      .inputs = encoded + encoded_bytes(first),
                                      .rows = first_row(tile + 1, rows) - first,
                                      .segments = segments_,
+                                     .scales = scales,
                                      .out = out + first * stride + p * layout_.panel,
                                      .out_stride = stride,
                                      .accumulate = accumulate,
                                      .prefetch = panel(p) + ahead,
-                                     .prefetch_step = size_t(layout_.segment_bytes / count)});
+                                     .prefetch_step = panel_bytes_ / (segments_ * count)});
   }
   int begin = p * layout_.panel, end = std::min(begin + layout_.panel, int(bias_.size()));
   for (int row = 0; row < rows && begin < end; ++row) {
@@ -139,8 +202,7 @@ std::vector<float> Matrix::product(const std::vector<float>& values) const {
   Memory encoded(encoded_bytes(rows));
   std::vector<float> out(size_t(rows) * padded_outputs()), kept;
   CpuLock lock(*cpu_);
-  for (int row = 0; row < rows; ++row)
-    encode(&values[size_t(row) * inputs()], row, rows, encoded.data());
+  encode(values.data(), inputs(), rows, encoded.data());
   multiply(encoded.data(), rows, out.data(), padded_outputs(), false);
   for (auto row = out.begin(); row != out.end(); row += padded_outputs()) {
     kept.insert(kept.end(), row, row + outputs_);
@@ -151,8 +213,9 @@ std::vector<float> Matrix::product(const std::vector<float>& values) const {
 uint32_t Matrix::stream() const {
   std::atomic<uint32_t> checksum = 0;
   CpuLock lock(*cpu_);
-  cpu_->threads.for_each(
-      panels(), [&](int p, int) { checksum += cpu_->kernels.read(panel(p), panel_bytes()); });
+  cpu_->threads.for_each({"read", panels(), bytes()}, [&](int p, int) {
+    checksum += cpu_->kernels.read(panel(p), panel_bytes_);
+  });
   return checksum;
 }
 

@@ -1,9 +1,11 @@
 #include "repack.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "gguf_blocks.h"
 #include "half.h"
+#include "require.h"
 
 #define UNROLL _Pragma("GCC unroll 32")
 
@@ -51,7 +53,7 @@ template <Format F>
 void write_segment(const Unpacked& p, Cells to) {
   constexpr Packing K = packing(F);
   to.put(0, p.scale);
-  if (K.minimum) to.put(2, p.minimum);
+  if (K.minimum || K.has_two_scales()) to.put(2, p.minimum);
   for (int g = 0; g < K.groups(); ++g) {
     to.small(K.small_scales(), g) = p.small_scales[g];
     if (K.minimum) to.small(K.small_minimums(), g) = p.small_minimums[g];
@@ -70,7 +72,10 @@ void write_segment(const Unpacked& p, Cells to) {
 template <Format F>
 void widen_segment(Cells from, float* out) {
   constexpr Packing K = packing(F);
-  float scale = from_half(from.get<uint16_t>(0));
+  auto scale_at = [&](int place) {
+    uint32_t bits = from.get<uint16_t>(place);
+    return K.bfloat ? std::bit_cast<float>(bits << 16) : from_half(bits) * K.factor;
+  };
   float minimum = K.minimum ? from_half(from.get<uint16_t>(2)) : 0;
   for (int block = 0; block < K.segment / kBlock; ++block) {
     uint32_t quads[kQuads] = {};
@@ -81,11 +86,11 @@ void widen_segment(Cells from, float* out) {
     std::memcpy(levels, quads, kBlock);
     for (int first = 0; first < kBlock; first += K.group, out += K.group) {
       int g = (block * kBlock + first) / K.group;
-      float step = K.groups() ? scale * from.small(K.small_scales(), g) : scale;
+      float step = K.groups() ? scale_at(0) * from.small(K.small_scales(), g) : scale_at(2 * g);
       float floor = K.groups() && K.minimum ? minimum * from.small(K.small_minimums(), g) : minimum;
       for (int i = 0; i < K.group; ++i) {
-        int level = K.table ? kTable[levels[first + i]] : levels[first + i] - K.offset;
-        out[i] = step * level - floor;
+        int value = K.table != kNoTable ? kTables[K.table][levels[first + i]] : levels[first + i];
+        out[i] = step * (K.spacing * value - K.offset) - floor;
       }
     }
   }
@@ -97,23 +102,34 @@ Cells cells(Lane lane, size_t segment) {
           size_t(lane.index)};
 }
 
-// The type is entry `Index` of the table or a later one. As a constant, its reader is inlined.
+// As a constant, the type has its reader inlined.
+template <size_t Index>
+__attribute__((flatten)) void repack_as(const uint8_t* stored, Lane to) {
+  constexpr FileType kType = kFileTypes[Index];
+  for (int segment = 0; segment < to.segments; ++segment) {
+    Unpacked unpacked{};
+    kType.read(stored + segment / kType.segments * kType.bytes, segment % kType.segments, unpacked);
+    write_segment<kType.format>(unpacked, cells<kType.format>(to, segment));
+  }
+}
+
+// The type is entry `Index` of the table or a later one.
 template <size_t Index>
 void repack_from(const FileType& type, const uint8_t* stored, Lane to) {
   if constexpr (Index < std::size(kFileTypes)) {
-    constexpr FileType kType = kFileTypes[Index];
     if (&type != &kFileTypes[Index]) return repack_from<Index + 1>(type, stored, to);
-    if constexpr (kType.format >= Format::int8) {
-      for (int segment = 0; segment < to.segments; ++segment, stored += kType.bytes) {
-        Unpacked unpacked{};
-        kType.read(stored, unpacked);
-        write_segment<kType.format>(unpacked, cells<kType.format>(to, segment));
-      }
-    }
+    if constexpr (kFileTypes[Index].format >= Format::int8) repack_as<Index>(stored, to);
   }
 }
 
 }  // namespace
+
+void Codebook::fill(std::span<const uint8_t> given) {
+  require(given.size() == size, "a codebook has the wrong size");
+  if (filled) return;  // Other threads may be reading it.
+  std::ranges::copy(given, ranks);
+  filled = true;
+}
 
 std::span<const FileType> file_types() { return kFileTypes; }
 

@@ -17,12 +17,27 @@ struct Unpacked {
   uint8_t levels[kLongSegment];
 };
 
+// The runs of weights that a type's blocks choose from, each weight as its rank among the values
+// that occur. They are llama.cpp's own data, so Python fills them in from the gguf package.
+struct Codebook {
+  size_t size;
+  bool filled = false;
+  uint8_t ranks[2048 * 8] = {};
+
+  void fill(std::span<const uint8_t> given);
+};
+
 // A type in which files hold weights.
 struct FileType {
   const char* name;
   Format format;  // Which holds the same weights exactly.
-  int bytes;      // In the file, for one of that format's segments.
-  void (*read)(const uint8_t* segment, Unpacked& zeroed);  // Null for floating-point types.
+  int bytes;      // Of a block of the file. For a floating-point type, that is kBlock numbers.
+  // Reads one of a block's segments. Null for floating-point types.
+  void (*read)(const uint8_t* block, int segment, Unpacked& zeroed);
+  Codebook* codebook = nullptr;
+  int segments = 1;  // Of the format's, in a block.
+
+  constexpr int weights() const { return segments * packing(format).segment; }
 };
 
 std::span<const FileType> file_types();

@@ -122,20 +122,20 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 #endif
 #endif
 
-// kTable's entry for each byte.
-INLINE Ints look_up(Ints indices) {
+// The entry for each byte, of 16.
+INLINE Ints look_up(const signed char* entries, Ints indices) {
 #if defined(__AVX512F__)
-  Native table = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(kTable));
+  Native table = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(entries));
   return (Ints)_mm512_shuffle_epi8(table, (Native)indices);
 #elif defined(__AVX2__)
-  Native table = _mm256_broadcastsi128_si256(load<__m128i>(kTable));
+  Native table = _mm256_broadcastsi128_si256(load<__m128i>(entries));
   return (Ints)_mm256_shuffle_epi8(table, (Native)indices);
 #elif defined(__aarch64__)
-  return (Ints)vqtbl1q_s8(vld1q_s8(kTable), (uint8x16_t)indices);
+  return (Ints)vqtbl1q_s8(vld1q_s8(entries), (uint8x16_t)indices);
 #else
   signed char bytes[kVectorBytes];
   save(bytes, indices);
-  for (signed char& byte : bytes) byte = kTable[byte];
+  for (signed char& byte : bytes) byte = entries[byte];
   return load<Ints>(bytes);
 #endif
 }

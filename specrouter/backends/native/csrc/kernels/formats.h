@@ -22,8 +22,9 @@ struct ShortInputs {
   int8_t values[kBlock];
   float scale;
   union {
-    int32_t correction;  // Cancels the weights' offset,
-    float sum;           // or, of the inputs as they were rounded, meets their minimum.
+    int32_t correction;      // Cancels the weights' offset,
+    int16_t corrections[2];  // or does so for each half,
+    float sum;               // or, of the inputs as they were rounded, meets their minimum.
   };
 };
 
@@ -72,6 +73,13 @@ INLINE Floats weight(const std::byte* block, int k, int v) {
   }
 }
 
+// Vector `v` of a row of the product.
+INLINE void write_out(const Product& p, int row, int v, Floats sums) {
+  float* out = p.out + row * p.out_stride + v * kLanes;
+  if (p.scales) sums *= load<Floats>(p.scales + v * kLanes);
+  save(out, p.accumulate ? load<Floats>(out) + sums : sums);
+}
+
 INLINE Floats reciprocal(Floats v) { return v != 0 ? 1.0f / v : Floats{}; }
 
 // Rounds `Segment` inputs to bytes, and returns their scale.
@@ -102,6 +110,11 @@ INLINE void quantise_inputs(const float* x, Packing k, std::byte* out) {
     return;
   }
   auto& to = *reinterpret_cast<ShortInputs*>(out);
+  if (k.has_two_scales()) {
+    to.scale = round_inputs<kBlock, 16>(x, to.values, to.corrections);
+    for (int16_t& sum : to.corrections) sum *= -offset(k);
+    return;
+  }
   int16_t sum;
   to.scale = round_inputs<kBlock, kBlock>(x, to.values, &sum);
   if (k.minimum) {

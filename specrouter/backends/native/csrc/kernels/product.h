@@ -57,10 +57,7 @@ __attribute__((noinline)) void multiply_tile(const Product& p) {
     ahead += p.prefetch_step;
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      float* out = p.out + r * p.out_stride + v * kLanes;
-      save(out, p.accumulate ? load<Floats>(out) + sums[r][v] : sums[r][v]);
-    }
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) write_out(p, r, v, sums[r][v]);
   }
 }
 

@@ -21,6 +21,15 @@ INLINE Floats half_at(const std::byte* segment, int place, int v) {
   return widen(load<Halves>(segment + place * kPanel + v * sizeof(Halves)));
 }
 
+template <Format F>
+INLINE Floats scale_at(const std::byte* segment, int place, int v) {
+  if constexpr (packing(F).bfloat) {
+    auto bits = load<Halves>(segment + place * kPanel + v * sizeof(Halves));
+    return (Floats)(__builtin_convertvector(bits, Words) << 16);
+  }
+  return half_at(segment, place, v) * packing(F).factor;
+}
+
 INLINE Ints small_at(const std::byte* segment, int place, int group, int v) {
   return (Ints)(word_at(segment, place + group / 4 * 4, v) << (24 - 8 * byte_of(group))) >> 24;
 }
@@ -35,8 +44,7 @@ INLINE void fetch(const std::byte* far, int bytes) {
 }
 
 template <Format F>
-constexpr int kRun =
-    lesser(packing(F).group / 4, run(packing(F).is_signed() ? 128 : (1 << packing(F).bits) - 1));
+constexpr int kRun = lesser(packing(F).group / 4, run(packing(F).largest()));
 
 template <Format F>
 INLINE Ints quad_at(const std::byte* segment, int block, int quad, int v) {
@@ -50,7 +58,7 @@ INLINE Ints quad_at(const std::byte* segment, int block, int quad, int v) {
     levels |= (up < 0 ? word >> -up : word << up) & 0x01010101u * ((1 << plane) - 1) << below;
     below += plane;
   }
-  Ints weights = K.table ? look_up((Ints)levels) : (Ints)levels;
+  Ints weights = K.table != kNoTable ? look_up(kTables[K.table], (Ints)levels) : (Ints)levels;
   return K.is_signed() && kSignedOffset ? weights ^ ~0x7f7f7f7f : weights;
 }
 
@@ -106,41 +114,45 @@ INLINE void abreast(int rows, Body body) {
   }
 }
 
-// Formats with a float16 scale for each block.
+// Formats with a 16-bit scale for each block, or for each half of one.
 template <Format F, int Few>
 INLINE void add_short_segment(const std::byte* w, const ShortInputs* x, int rows, int first,
                               ByRow<Floats>& sums) {
   static constexpr Packing K = packing(F);
   BlockWeights<F, Few> weights(w, 0, first);
-  Floats scales[kWide<Few>], minimums[kWide<Few>];
-  UNROLL for (int v = 0; v < kWide<Few>; ++v) {
-    scales[v] = half_at(w, 0, first + v);
-    minimums[v] = K.minimum ? -half_at(w, 2, first + v) : Floats{};
-  }
-  abreast<Few>(rows, [&]<int Rows>(int row) INLINED {
-    Ints dots[Rows][kWide<Few>];
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (Ints& dot : dots[r]) {
-        dot = K.minimum || !offset(K) ? Ints{} : spread(&x[row + r].correction);
-      }
+  UNROLL for (int g = 0; g < kBlock / K.group; ++g) {
+    Floats scales[kWide<Few>], minimums[kWide<Few>];
+    UNROLL for (int v = 0; v < kWide<Few>; ++v) {
+      scales[v] = scale_at<F>(w, 2 * g, first + v);
+      minimums[v] = K.minimum ? -half_at(w, 2, first + v) : Floats{};
     }
-    UNROLL for (int quad = 0; quad < kQuads; quad += kRun<F>) {
-      Ints partials[Rows][kWide<Few>] = {};
-      weights.add_run(quad, x + row, kWidePartials ? dots : partials);
-      UNROLL for (int r = 0; r < Rows * !kWidePartials; ++r) {
-        UNROLL for (int v = 0; v < kWide<Few>; ++v) {
-          dots[r][v] = add_scaled(dots[r][v], partials[r][v], as_factor(splat(1)));
+    abreast<Few>(rows, [&]<int Rows>(int row) INLINED {
+      Ints dots[Rows][kWide<Few>];
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (Ints& dot : dots[r]) {
+          dot = K.minimum || !offset(K) ? Ints{}
+                : K.has_two_scales()    ? splat(int(x[row + r].corrections[g]))
+                                        : spread(&x[row + r].correction);
         }
       }
-    }
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < kWide<Few>; ++v) {
-        Floats& sum = sums[row + r][first + v];
-        Floats next = fma(to_floats(dots[r][v]), scales[v] * x[row + r].scale, sum);
-        sum = K.minimum ? fma(minimums[v], splat(x[row + r].sum), next) : next;
+      UNROLL for (int quad = 0; quad < K.group / 4; quad += kRun<F>) {
+        Ints partials[Rows][kWide<Few>] = {};
+        weights.add_run(g * K.group / 4 + quad, x + row, kWidePartials ? dots : partials);
+        UNROLL for (int r = 0; r < Rows * !kWidePartials; ++r) {
+          UNROLL for (int v = 0; v < kWide<Few>; ++v) {
+            dots[r][v] = add_scaled(dots[r][v], partials[r][v], as_factor(splat(1)));
+          }
+        }
       }
-    }
-  });
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int v = 0; v < kWide<Few>; ++v) {
+          Floats& sum = sums[row + r][first + v];
+          Floats next = fma(to_floats(dots[r][v]), scales[v] * x[row + r].scale, sum);
+          sum = K.minimum ? fma(minimums[v], splat(x[row + r].sum), next) : next;
+        }
+      }
+    });
+  }
 }
 
 // In a long segment the inputs share one scale, so the small scales apply as integers.
@@ -183,13 +195,13 @@ INLINE void end_long_segment(const std::byte* w, const LongInputs* x, int rows, 
   UNROLL for (int i = 0; i < kPairs; ++i) {
     pairs[i] = small_pair_at(w, K.minimum ? K.small_minimums() : K.small_scales(), i, v);
   }
-  Floats scale = half_at(w, 0, v), minimum = K.minimum ? -half_at(w, 2, v) : Floats{};
+  Floats scale = scale_at<F>(w, 0, v), minimum = K.minimum ? -half_at(w, 2, v) : Floats{};
   for (int r = 0; r < rows; ++r) {
     Ints lost{};
     UNROLL for (int i = 0; i < kPairs; ++i) {
       lost = dot_pairs(lost, pairs[i], spread(x[r].sums + 2 * i));
     }
-    Floats whole = scale * to_floats(totals[r][v] - lost * offset(K));
+    Floats whole = scale * to_floats(totals[r][v] * K.spacing - lost * offset(K));
     if (K.minimum) whole = fma(minimum, to_floats(lost), whole);
     sums[r][v] = fma(whole, splat(x[r].scale), sums[r][v]);
     totals[r][v] = Ints{};
@@ -228,10 +240,7 @@ __attribute__((noinline)) void multiply_rows(const Product& p) {
     ahead += p.prefetch_step;
   }
   for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      float* out = p.out + r * p.out_stride + v * kLanes;
-      save(out, p.accumulate ? load<Floats>(out) + sums[r][v] : sums[r][v]);
-    }
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) write_out(p, r, v, sums[r][v]);
   }
 }
 

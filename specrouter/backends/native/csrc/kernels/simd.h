@@ -86,7 +86,7 @@ INLINE Ints to_ints(Floats whole) { return __builtin_convertvector(whole, Ints);
 // Exchanges the lanes that lie `distance` apart, which is a power of two.
 template <class Vector>
 INLINE Vector swapped(Vector v, int distance) {
-  Vector other;
+  Vector other = v;
   UNROLL for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ distance];
   return other;
 }
