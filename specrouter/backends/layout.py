@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from specrouter.backends.cards import Card
 from specrouter.backends.kv_plan import KvPlan, KvPlanner
 from specrouter.backends.native import support as native
+from specrouter.backends.native.compacting import compacted
 from specrouter.backends.triton import support as triton
 from specrouter.errors import SetupError
 from specrouter.models import machine
@@ -23,7 +24,9 @@ _CPU_WORKING_MEMORY, _GPU_WORKING_MEMORY = 256 << 20, 2 << 30  # Activations, lo
 # A copy of the target agrees with it on nine tokens in ten. Above this share of its size, that
 # gains under a tenth.
 _PAYS = 0.7
-_FEWEST_GPU_TOKENS = 4096  # A GPU is chosen for a model only if it holds this much of its KV too.
+# A GPU is chosen for a model, and a CPU's weights are all repacked, only if this much KV fits too.
+_USEFUL_TOKENS = 4096
+_LEAST_TOKENS = 512
 # What each back end makes of a quantisation. torchao has no int6, and its quantised products do not
 # make a small drafter faster. On a GPU, int6 takes as many instructions to unpack as int8.
 _INSTEAD = {
@@ -78,8 +81,27 @@ class Layout:
 
     def plan_kv(self, context: int, memory: int | None, fixed: bool) -> KvPlan:
         """With `fixed`, the pages must hold the whole context."""
+        self._make_room(context, memory, fixed)
         owners = [p for p in self.placements if not p.spec.from_target]
         return KvPlanner(owners, self._room, self._free, context, memory, fixed).plan()
+
+    def _make_room(self, context: int, memory: int | None, fixed: bool) -> None:
+        """Keeps some of a GGUF target in the file's own blocks, if the KV would not fit."""
+        target = self.placements[-1]
+        if target.spec.backend != "native" or not target.source.in_blocks:
+            return
+        owners = [p for p in self.placements if not p.spec.from_target and "cpu" in p.shares]
+
+        def short(tokens: int, times: int) -> float:
+            kv = memory or times * sum(_kv_bytes(p, tokens) for p in owners)
+            return kv - self._room["cpu"]
+
+        # Unless it is told more, the KV takes only half of the memory that the weights leave.
+        needed = short(context, 1) if fixed else short(min(context, _LEAST_TOKENS), 2)
+        wished = needed if fixed else short(min(context, _USEFUL_TOKENS), 2)
+        if wished > 0:
+            self.placements[-1] = compacted(target, wished, needed)
+            self._room["cpu"] += target.held_bytes - self.placements[-1].held_bytes
 
     def _place(self, spec: ModelSpec, target_devices: Container[str] = ()) -> Placement:
         source = self._sources[spec.model]
@@ -152,10 +174,8 @@ class Layout:
         """One GPU, the target's if it has room; else all of them for a target; else the CPU."""
 
         def need(devices: list[str]) -> float:
-            placement, pages = self._on(spec, wanted, devices), _FEWEST_GPU_TOKENS // PAGE_SIZE
-            limits = placement.limits
-            others = (min(pages, limits.pages), limits.states) if limits else (0, 0)
-            return placement.held_bytes + placement.memory_bytes(Capacity(pages, *others))
+            placement = self._on(spec, wanted, devices)
+            return placement.held_bytes + _kv_bytes(placement, _USEFUL_TOKENS)
 
         if fitting := [gpu for gpu in self._gpus if self._room[gpu] >= need([gpu])]:
             return [max(fitting, key=lambda gpu: (gpu in target_devices, self._room[gpu]))]
@@ -225,6 +245,13 @@ class Layout:
                 f"there is no device {device!r} here; use {', '.join(self._free)} or auto"
             )
         return name
+
+
+def _kv_bytes(placement: Placement, tokens: int) -> int:
+    """For one request."""
+    pages, limits = -(-tokens // PAGE_SIZE), placement.limits
+    others = (min(pages, limits.pages), limits.states) if limits else (0, 0)
+    return placement.memory_bytes(Capacity(pages, *others))
 
 
 def _own_backend(wanted: str, devices: list[str]) -> str:

@@ -126,7 +126,7 @@ class Loader:
             derived: Executor = target.derive(spec.quantization, spec.layers)
             return derived
         executor = NativeExecutor.load(
-            source, spec.quantization, capacity, self._cpu, placement.kv_dtype
+            source, spec.quantization, capacity, self._cpu, placement.kv_dtype, placement.compact
         )
         weights = stamps(source.files), source.fingerprint, source.architecture.context
         key = weights, spec.quantization, placement.kv_dtype, self.instruction_set

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -100,6 +101,14 @@ def open_pool(
     where = f"{machine.processor()}, {loader.instruction_set}, {threads} threads"
     if kv_dtype != "auto":  # Latencies that were measured with another type do not hold.
         where += f", {kv_dtype} KV"
+    if compact := models[spec.target.name].placement.compact:
+        share = sum(math.prod(target.tensors[name].shape) for name in compact) / target.parameters
+        where += f", {share:.0%} compact"
+        log.warning(
+            "Memory is short, so %.0f%% of the weights of %s stay in the file's own blocks. Answers "
+            "are the same, but slower; free some memory, or use a smaller file",
+            *(100 * share, spec.target.name),
+        )
     return Pool(spec, models, tokenizer, kv.pages, context, where, local_limits)
 
 

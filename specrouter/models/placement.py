@@ -26,6 +26,7 @@ class Placement:
     kv_dtype: str = "auto"  # One of KV_DTYPES.
     # The types of weights that its back end keeps, each with the bits that a weight then takes.
     packed_bits: Mapping[str, float] = field(default_factory=dict)
+    compact: frozenset[str] = frozenset()  # Tensors that stay in the file's blocks, to save memory.
 
     @property
     def device(self) -> str:
@@ -136,8 +137,11 @@ class Placement:
     def _weight_bytes(self) -> float:
         if self.spec.backend != "torch":
             widened = 32 if self.spec.backend == "native" else 8 * self._item_bytes
-            tensors, bits = self.source.tensors.values(), self.packed_bits
-            sizes = (math.prod(t.shape) * bits.get(t.dtype, widened) for t in tensors)
+            sizes = (
+                math.prod(t.shape)
+                * (t.bits if name in self.compact else self.packed_bits.get(t.dtype, widened))
+                for name, t in self.source.tensors.items()
+            )
             return sum(sizes) / 8 / self.source.parameters
         if self.source.quantised and not self.widened:
             return self.source.stored_bytes / self.source.parameters

@@ -197,7 +197,48 @@ def test_a_type_that_must_be_widened_is_named_when_it_does_not_fit(tmp_path, mon
     path = ggufs.write(tmp_path / "m.gguf", tiny.model(**ggufs.WIDE), lambda _: "IQ3_S")
     monkeypatch.setattr(machine, "free_memory", lambda: (256 << 20) + 3 * path.stat().st_size)
     with pytest.raises(SetupError, match=r"not enough memory.*IQ3_S widened"):
-        tiny.pool_of(path)
+        tiny.pool_of(path, backend="torch")
+
+
+@pytest.mark.parametrize("dtype", ["IQ1_S", "IQ3_S", "Q4_K"])
+def test_a_file_that_fits_in_memory_loads_and_gives_the_same_bits(
+    tmp_path, monkeypatch, caplog, dtype
+):
+    path = ggufs.write(tmp_path / "m.gguf", tiny.model(**ggufs.WIDE), lambda _: dtype)
+    roomy = tiny.pool_of(path, max_model_len=256)
+    whole = roomy.models["m"].placement
+    stored = sum(np.prod(t.shape) * t.bits / 8 for t in whole.source.tensors.values())
+    assert not whole.compact
+
+    def loaded_with(weights):
+        free = (256 << 20) + weights + 256 * whole.kv_bytes
+        monkeypatch.setattr(machine, "free_memory", lambda: free)
+        return tiny.pool_of(path, max_model_len=256)
+
+    partly, wholly = loaded_with((stored + whole.held_bytes) / 2), loaded_with(stored + 100)
+    assert set() < partly.models["m"].placement.compact < wholly.models["m"].placement.compact
+    assert "stay in the file's own blocks" in caplog.text
+    held = [
+        sum(m.bytes for stack in pool.models["m"].executor.weights.stacks.values() for m in stack)
+        for pool in (wholly, partly, roomy)
+    ]
+    assert held[0] < held[1] < held[2]
+    for pool in (partly, wholly):
+        assert logits_of(pool).tobytes() == logits_of(roomy).tobytes()
+    with pytest.raises(SetupError, match="not enough memory"):
+        loaded_with(0.98 * stored)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"tensors": {"blk.0.ffn_up.scale": (np.ones(2, np.float32), Type.F32)}}, "one number"),
+        ({"metadata": {"prism.hadamard.version": 1}}, "Hadamard"),
+    ],
+)
+def test_weights_that_would_be_misread_are_refused(tmp_path, change, cause):
+    with pytest.raises(SetupError, match=cause):
+        tiny.pool_of(ggufs.write(tmp_path / "m.gguf", tiny.model(), **change))
 
 
 def test_a_second_start_neither_checks_nor_times_nor_imports_torch(files, tmp_path):
