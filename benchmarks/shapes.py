@@ -31,6 +31,10 @@ SHAPES = {
     "nano": _shape("llama", 32, 32, 1, 1, 1, 258),
     "1b": _shape("llama", 2048, 8192, 16, 32, 8, 128256),
     "8b": _shape("llama", 4096, 14336, 32, 32, 8, 128256, tied=False),
+    "0.5b": _shape("llama", 1024, 3072, 24, 16, 8, 128256),
+    "qwen3.5-27b": _shape(
+        "qwen3_5_text", 5120, 17408, 64, 24, 4, 248320, tied=False, linear_num_value_heads=48
+    ),
     "qwen3.5-2b": _shape("qwen3_5_text", 2048, 6144, 24, 8, 2, 248320, linear_num_value_heads=16),
     "granite-3b-a800m": _shape(
         "granitemoe", 1536, 512, 32, 24, 8, 49155, num_local_experts=40, num_experts_per_tok=8

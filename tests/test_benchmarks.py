@@ -41,6 +41,7 @@ RUNS = {
     "restart": ("{wordy} --tokens 600", "The answer is the same"),
     "routing": ("{prompts} --pool {pool} --each 1 --max-tokens 8 --pin near:2", "auto's steps"),
     "sampling": ("--model {target} --each 4", "| Greedy"),
+    "scaling": ("--model tiny --drafter tiny --context 40 --threads 4 --steps 1", "| 40 | 3 |"),
     "serving": ("{prompts} --serve {pool} --each 1 --max-tokens 4", "Identical"),
     "soak": ("--requests 200 --clients 4", "Steps that verified drafts"),
     "torch_backend": ("--target random:micro --tokens 4 --repeats 1", "8 requests"),
