@@ -140,7 +140,7 @@ def main(
     cpu, instruction_set = open_cpu(1, instruction_set)
     print(f"Simulated, from {instruction_set}: threads that are busy, and the longest path in ms")
     print(
-        f"| Model | Context | Drafts | {' | '.join(map(str, threads))} | Most idle ms, at the last |"
+        f"| Model | Context | Drafts | {' | '.join(map(str, threads))} | Most idle, ms |"
     )
     for name in model:
         most = 4 * (steps * len(threads) + 40)

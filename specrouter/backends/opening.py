@@ -105,8 +105,8 @@ def open_pool(
         share = sum(math.prod(target.tensors[name].shape) for name in compact) / target.parameters
         where += f", {share:.0%} compact"
         log.warning(
-            "Memory is short, so %.0f%% of the weights of %s stay in the file's own blocks. Answers "
-            "are the same, but slower; free some memory, or use a smaller file",
+            "Memory is short, so %.0f%% of the weights of %s stay in the file's own blocks. "
+            "Answers are the same, but slower; free some memory, or use a smaller file",
             *(100 * share, spec.target.name),
         )
     return Pool(spec, models, tokenizer, kv.pages, context, where, local_limits)

@@ -30,7 +30,7 @@ class Passes:
         """One pass. The transcript ends with the first `count` tokens of the level below's `draft`.
 
         Returns the model's token in place of each of those, the one after them, and the one after
-        each node of the `branches`. With `verifying`, rows that its tokens do not lead to mean nothing.
+        each node of the `branches`. With `verifying`, only the rows that its tokens lead to count.
         """
         tokens, drafting = self.transcript.tokens, model != self.target
         rows = [*rows_of(tokens, count + 1), *branches]
