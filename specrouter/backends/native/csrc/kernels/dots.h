@@ -75,12 +75,36 @@ INLINE Ints add_scaled(Ints sum, Ints partial, Ints factor) {
   return dot_pairs(sum, partial, factor);
 }
 
+// One byte of each word.
+template <bool Signed>
+INLINE Ints byte_as_factor(Words words, int byte) {
+  // Each copies it to both halves of its word: to their high bytes if it has a sign to extend.
+  struct Shuffles {
+    uint32_t words[4][kLanes];
+  };
+  static constexpr Shuffles kShuffles = [] {
+    Shuffles made{};
+    for (int i = 0; i < 4 * kLanes; ++i) {
+      uint32_t from = i % 4 * 4 + i / kLanes;
+      made.words[i / kLanes][i % kLanes] = 0x10001 * (Signed ? from << 8 | 0x80 : from | 0x8000);
+    }
+    return made;
+  }();
+  auto halves = (Shorts)X86(shuffle_epi8)((Native)words, load<Native>(kShuffles.words[byte]));
+  return (Ints)(Signed ? halves >> 8 : halves);
+}
+
 #else
 
 constexpr bool kWidePartials = true;
 constexpr int run(int) { return kQuads; }
 INLINE Ints as_factor(Ints scale) { return scale; }
 INLINE Ints add_scaled(Ints sum, Ints partial, Ints factor) { return sum + partial * factor; }
+
+template <bool Signed>
+INLINE Ints byte_as_factor(Words words, int byte) {
+  return (Ints)(words << (24 - 8 * byte)) >> 24;
+}
 
 #if defined(__AVX2__)
 

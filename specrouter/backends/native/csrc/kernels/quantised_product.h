@@ -30,8 +30,12 @@ INLINE Floats scale_at(const std::byte* segment, int place, int v) {
   return half_at(segment, place, v) * packing(F).factor;
 }
 
-INLINE Ints small_at(const std::byte* segment, int place, int group, int v) {
-  return (Ints)(word_at(segment, place + group / 4 * 4, v) << (24 - 8 * byte_of(group))) >> 24;
+// A group's small scale, as `add_scaled` takes it.
+template <Format F>
+INLINE Ints factor_at(const std::byte* segment, int group, int v) {
+  Words word = word_at(segment, packing(F).small_scales() + group / 4 * 4, v);
+  return byte_as_factor<!packing(F).minimum>(word,
+                                             byte_of(group));  // With minimums, none is negative.
 }
 
 INLINE Ints small_pair_at(const std::byte* segment, int place, int pair, int v) {
@@ -165,7 +169,7 @@ INLINE void add_long_block(const std::byte* w, int block, const LongInputs* x, i
   Ints factors[kGroups][kWide<Few>];
   UNROLL for (int g = 0; g < kGroups; ++g) {
     UNROLL for (int v = 0; v < kWide<Few>; ++v) {
-      factors[g][v] = as_factor(small_at(w, K.small_scales(), block * kGroups + g, first + v));
+      factors[g][v] = factor_at<F>(w, block * kGroups + g, first + v);
     }
   }
   abreast<Few>(rows, [&]<int Rows>(int row) INLINED {
