@@ -21,11 +21,12 @@ constexpr int kPrefetchBytes = 8192;  // How far ahead of a stream of weights to
 // Weights are stored as [panel][segment of inputs][word of inputs][output in the panel], so that a
 // product reads them as one stream.
 struct Layout {
-  int panel;          // Outputs in a panel.
-  int segment;        // Inputs in a segment.
-  int segment_bytes;  // Weights of one panel for one segment.
-  int input_bytes;    // One row's segment of inputs, once encoded.
-  int tile;           // The most rows that share one read of the weights.
+  int panel;           // Outputs in a panel.
+  int segment;         // Inputs in a segment.
+  int segment_bytes;   // Weights of one panel for one segment.
+  int input_bytes;     // One row's segment of inputs, once encoded.
+  int tile;            // The most rows that share one read of the weights.
+  int small_tile = 0;  // If not 0, up to twice this many rows are faster in tiles of at most this.
 };
 
 // A tile of encoded rows, stored as [segment][row], times one panel.

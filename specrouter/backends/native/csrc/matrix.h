@@ -95,7 +95,10 @@ class Matrix {
   // Where a row's first segment is encoded, and how far apart its segments lie.
   std::pair<size_t, size_t> encoded_place(int row, int rows) const;
   int piece_size(int rows) const;
-  int tiles(int rows) const { return (rows + layout_.tile - 1) / layout_.tile; }
+  int tiles(int rows) const {
+    int tile = rows && rows <= 2 * layout_.small_tile ? layout_.small_tile : layout_.tile;
+    return (rows + tile - 1) / tile;
+  }
   int first_row(int tile, int rows) const { return int(int64_t(tile) * rows / tiles(rows)); }
 
   std::shared_ptr<Cpu> cpu_;

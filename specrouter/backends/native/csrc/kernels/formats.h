@@ -46,7 +46,9 @@ constexpr Layout layout(Format format) {
     default:
       Packing k = packing(format);
       int inputs = k.segment == kBlock ? sizeof(ShortInputs) : sizeof(LongInputs);
-      return {kPanel, k.segment, kPanel * k.bytes(), inputs, kQuantisedTile};
+      // With 16 registers and levels in one plane, unpacking twice costs less than sums in memory.
+      bool splits = kLanes == 8 && !kWidePartials && !(k.bits & (k.bits - 1));
+      return {kPanel, k.segment, kPanel * k.bytes(), inputs, kQuantisedTile, splits * kFewRows};
   }
 }
 
