@@ -36,11 +36,9 @@ std::shared_ptr<Matrix> random_matrix(std::shared_ptr<Cpu> cpu, const FileType& 
   std::vector<std::byte> bytes(kOutputs * row_bytes);
   for (size_t at = 0; at < bytes.size();) {
     for (size_t i = 0; i < unit; ++i) bytes[at + i] = std::byte(generator());
-    std::byte panel[512];
     float weights[kLongSegment] = {};
     if (quantised) {
-      repack(type, &bytes[at], {panel, 1, 0, type.segments});
-      dequantise(format, {panel, 1, 0, type.segments}, weights);
+      Matrix(cpu, {&bytes[at]}, unit, type, {}).unpack(0, weights);
     } else {
       bytes[at + unit - 1] = (bytes[at + unit - 1] & std::byte(0x87)) | std::byte(0x38);
     }
@@ -172,7 +170,7 @@ void check_recurrence(const Kernels& kernels) {
 int main() {
   for (const FileType& type : file_types()) {
     if (!type.codebook) continue;
-    std::vector<uint8_t> ranks(type.codebook->size);
+    std::vector<uint8_t> ranks(type.codebook->size * type.codebook->run);
     for (uint8_t& rank : ranks) rank = generator() % (packing(type.format).bits == 4 ? 8 : 3);
     type.codebook->fill(ranks);
   }

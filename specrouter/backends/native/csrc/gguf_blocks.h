@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <cstring>
 
-#include "codebook_blocks.h"
 #include "repack.h"
 
 namespace specrouter {
@@ -23,6 +22,8 @@ inline void add_fields(const uint8_t* __restrict from, Out* __restrict out, int 
     }
   }
 }
+
+inline uint16_t half_at(const uint8_t* from) { return from[0] | from[1] << 8; }
 
 // Twelve bytes hold eight scales and eight minimums of six bits.
 inline void read_six_bit_pairs(const uint8_t* from, Unpacked& p) {
@@ -125,6 +126,15 @@ inline void read_tq2_0(const uint8_t* from, int, Unpacked& p) {
   for (int8_t& scale : p.small_scales) scale = 1;
 }
 
+template <CodebookType Type, size_t Size, size_t Run>
+Codebook codebook{Type, Size, Run};
+
+// The kernels read these.
+template <CodebookType Type, size_t Size, size_t Run>
+constexpr FileType with_codebook(const char* name, int bytes) {
+  return {name, format_of(Type), bytes, nullptr, &codebook<Type, Size, Run>};
+}
+
 constexpr FileType kFileTypes[] = {
     {"F32", Format::float32, 128, nullptr},
     {"F16", Format::float16, 64, nullptr},
@@ -141,13 +151,13 @@ constexpr FileType kFileTypes[] = {
     {"Q5_K", Format::long_int5_minimum, 176, read_q4_or_q5_k<5>},
     {"Q6_K", Format::long_int6, 210, read_q6_k},
     {"IQ4_XS", Format::long_table4, 136, read_iq4_xs},
-    {"IQ3_S", Format::long_odd4, 110, read_iq3_s, &iq3_s},
-    {"IQ3_XXS", Format::long_iq3, 98, read_iq3_xxs, &iq3_xxs},
-    {"IQ2_S", Format::long_iq2_fine, 82, read_iq2_s, &iq2_s},
-    {"IQ2_XS", Format::long_iq2_fine, 74, read_iq2_xs, &iq2_xs},
-    {"IQ2_XXS", Format::long_iq2, 66, read_iq2_xxs, &iq2_xxs},
-    {"IQ1_M", Format::long_iq1_fine, 56, read_iq1_m, &iq1_m},
-    {"IQ1_S", Format::long_iq1, 50, read_iq1_s, &iq1_s},
+    with_codebook<CodebookType::iq3_s, 512, 4>("IQ3_S", 110),
+    with_codebook<CodebookType::iq3_xxs, 256, 4>("IQ3_XXS", 98),
+    with_codebook<CodebookType::iq2_s, 1024, 8>("IQ2_S", 82),
+    with_codebook<CodebookType::iq2_xs, 512, 8>("IQ2_XS", 74),
+    with_codebook<CodebookType::iq2_xxs, 256, 8>("IQ2_XXS", 66),
+    with_codebook<CodebookType::iq1_m, 2048, 8>("IQ1_M", 56),
+    with_codebook<CodebookType::iq1_s, 2048, 8>("IQ1_S", 50),
     {"TQ1_0", Format::long_int2, 54, read_tq1_0},
     {"TQ2_0", Format::long_int2, 66, read_tq2_0},
     {"MXFP4", Format::mxfp4, 17, read_mxfp4},

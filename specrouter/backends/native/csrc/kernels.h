@@ -42,6 +42,15 @@ struct Product {
   size_t prefetch_step;
 };
 
+// Packs a panel of a codebook type, as kernels/codebook_blocks.h describes.
+struct Expansion {
+  CodebookType type;
+  const uint32_t* codebook;
+  const std::byte* blocks;
+  int block_bytes, segments;
+  std::byte* out;
+};
+
 // One head of one row, which attends to positions [begin, end).
 struct Query {
   const float* numbers;
@@ -95,6 +104,7 @@ struct Kernels {
   const char* name;
   Layout (*layout)(Format);
   void (*quantise)(Format from, const std::byte* panel, Format to, std::byte* out, int blocks);
+  void (*expand)(const Expansion&);
   void (*encode)(Format, const float* row, int segments, std::byte* out, size_t segment_stride);
   void (*multiply)(Format, const Product&);
   void (*attend)(const Attention&);

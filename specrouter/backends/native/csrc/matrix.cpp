@@ -56,9 +56,10 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& ro
   bias_ = std::move(storage.bias);
   scales_ = std::move(storage.scales);
   if (!scales_.empty()) scales_.resize(padded_outputs());
+  size_t stored_bytes = layout_.panel * row_bytes;
   if (storage.compact && quantised()) {
     compact_ = &type;
-    panel_bytes_ = layout_.panel * row_bytes;
+    panel_bytes_ = stored_bytes;
   }
   memory_ = allocate(storage.arena, bytes());
   auto* pack = format_ == Format::float16 ? interleave<uint16_t> : interleave<uint32_t>;
@@ -67,13 +68,11 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& ro
     int width = layout_.panel, first = p * width;
     int count = std::min(width, outputs_ - first);
     if (!quantised()) return pack(&rows[first], count, width, row_bytes, panel(p));
-    for (int i = 0; i < count; ++i) {
-      if (compact_) {
-        std::copy_n(rows[first + i], row_bytes, panel(p) + i * row_bytes);
-      } else {
-        repack(type, rows[first + i], {panel(p), width, i, segments_});
-      }
-    }
+    std::vector<std::byte> scratch(compact_ ? 0 : stored_bytes);
+    std::byte* stored = compact_ ? panel(p) : scratch.data();
+    for (int i = 0; i < count; ++i)
+      store_blocks(type, rows[first + i], {stored, width, i, segments_});
+    if (!compact_) pack_panel(type, stored, panel(p));
   });
 }
 
@@ -103,15 +102,21 @@ Matrix::Matrix(const Matrix& source, Format format, Arena* arena)
   });
 }
 
-std::byte* Matrix::packed(int index, int first, int count) const {
+void Matrix::pack_panel(const FileType& type, const std::byte* stored, std::byte* out) const {
+  if (const Codebook* book = type.codebook) {
+    return cpu_->kernels.expand({book->type, book->entries, stored, type.bytes, segments_, out});
+  }
+  size_t row_bytes = size_t(segments_) / type.segments * type.bytes;
+  for (int i = 0; i < layout_.panel; ++i) {
+    repack(type, stored + i * row_bytes, {out, layout_.panel, i, segments_});
+  }
+}
+
+std::byte* Matrix::packed(int index) const {
   if (!compact_) return panel(index);
   thread_local Memory scratch;
-  std::byte* out = scratch.reserve<std::byte>(packed_bytes());
-  for (int i = first; i < first + count; ++i) {
-    repack(*compact_, panel(index) + i * (panel_bytes_ / layout_.panel),
-           {out, layout_.panel, i, segments_});
-  }
-  return out;
+  pack_panel(*compact_, panel(index), scratch.reserve<std::byte>(packed_bytes()));
+  return scratch.data();
 }
 
 void Matrix::unpack(int output, float* out) const {
@@ -121,7 +126,7 @@ void Matrix::unpack(int output, float* out) const {
 
 void Matrix::unpack_unscaled(int output, float* out) const {
   size_t width = layout_.panel, lane = output % width;
-  std::byte* weights = packed(output / layout_.panel, int(lane), 1);
+  std::byte* weights = packed(output / layout_.panel);
   if (quantised()) return dequantise(format_, {weights, layout_.panel, int(lane), segments_}, out);
   auto* halves = reinterpret_cast<const uint16_t*>(weights);
   for (int k = 0; k < inputs(); ++k) {
@@ -171,7 +176,7 @@ void Matrix::multiply(const std::byte* encoded, int rows, float* out, size_t str
 void Matrix::multiply_panel(int p, const std::byte* encoded, int rows, float* out, size_t stride,
                             bool accumulate) const {
   int count = tiles(rows);
-  const std::byte* weights = packed(p, 0, layout_.panel);
+  const std::byte* weights = packed(p);
   const float* scales = scales_.empty() ? nullptr : &scales_[p * layout_.panel];
   for (int tile = 0; tile < count; ++tile) {
     int first = first_row(tile, rows);

@@ -89,8 +89,9 @@ class Matrix {
 
   size_t packed_bytes() const { return size_t(segments_) * layout_.segment_bytes; }  // Of a panel.
   std::byte* panel(int index) const { return memory_.get() + index * panel_bytes_; }
-  // A panel, with at least these of its outputs packed. It lasts until this thread asks again.
-  std::byte* packed(int index, int first, int count) const;
+  // `stored` is as `store_blocks` leaves it.
+  void pack_panel(const FileType& type, const std::byte* stored, std::byte* out) const;
+  std::byte* packed(int index) const;  // A compact panel's lasts until this thread asks again.
   void unpack_unscaled(int output, float* out) const;
   // Where a row's first segment is encoded, and how far apart its segments lie.
   std::pair<size_t, size_t> encoded_place(int row, int rows) const;
@@ -106,7 +107,7 @@ class Matrix {
   Layout layout_;
   int outputs_, segments_;
   size_t panel_bytes_;                 // As it is kept.
-  const FileType* compact_ = nullptr;  // Unless this is null, a panel is rows of this type.
+  const FileType* compact_ = nullptr;  // Unless this is null, a panel has blocks of this type.
   std::shared_ptr<std::byte> memory_;
   std::vector<float> bias_, scales_;
 };

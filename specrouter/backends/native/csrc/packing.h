@@ -45,6 +45,9 @@ enum class Format {
   count,
 };
 
+// The types of files whose blocks choose runs of weights from a codebook.
+enum class CodebookType { iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_m, iq1_s, count };
+
 constexpr int kBlock = 32;  // Widths are multiples of this.
 constexpr int kQuads = kBlock / 4;
 constexpr int kLongSegment = 256;
@@ -59,8 +62,8 @@ constexpr signed char kTables[][16] = {
     {},
     {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
     {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0},
-    {0, 5, 9, 13, 17, 21, 25, 29, 33, 37, 41, 45, 49, 53, 57, 62},
-    {0, 0, 18, 35, 51, 68, 86},
+    {33, 37, 41, 45, 49, 53, 57, 62, 29, 25, 21, 17, 13, 9, 5, 0},
+    {51, 68, 86, 0, 35, 18, 0},
     {1, 5, 9, 0, 0, 4, 8},
 };
 
@@ -128,6 +131,17 @@ constexpr Packing packing(Format format) {
   }
   __builtin_unreachable();  // With no default, a format that is left out is a compiler's warning.
 }
+
+constexpr Format format_of(CodebookType type) {
+  using enum Format;
+  constexpr Format kFormats[] = {long_odd4, long_iq3,      long_iq2_fine, long_iq2_fine,
+                                 long_iq2,  long_iq1_fine, long_iq1};
+  static_assert(sizeof kFormats / sizeof(Format) == int(CodebookType::count));
+  return kFormats[int(type)];
+}
+
+// At the start of a block. All that follows is whole words.
+constexpr int scale_bytes(CodebookType type) { return type == CodebookType::iq1_m ? 0 : 2; }
 
 // The byte of its word that holds a group's small scale. Shifting each half of the word then gives
 // two neighbouring groups as a pair of 16-bit numbers.

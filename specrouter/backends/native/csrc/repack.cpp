@@ -1,6 +1,5 @@
 #include "repack.h"
 
-#include <algorithm>
 #include <stdexcept>
 
 #include "gguf_blocks.h"
@@ -102,6 +101,13 @@ Cells cells(Lane lane, size_t segment) {
           size_t(lane.index)};
 }
 
+constexpr bool has_reader(Format format) {
+  for (int type = 0; type < int(CodebookType::count); ++type) {
+    if (format == format_of(CodebookType(type))) return false;
+  }
+  return format >= Format::int8;
+}
+
 // As a constant, the type has its reader inlined.
 template <size_t Index>
 __attribute__((flatten)) void repack_as(const uint8_t* stored, Lane to) {
@@ -118,16 +124,17 @@ template <size_t Index>
 void repack_from(const FileType& type, const uint8_t* stored, Lane to) {
   if constexpr (Index < std::size(kFileTypes)) {
     if (&type != &kFileTypes[Index]) return repack_from<Index + 1>(type, stored, to);
-    if constexpr (kFileTypes[Index].format >= Format::int8) repack_as<Index>(stored, to);
+    if constexpr (has_reader(kFileTypes[Index].format)) repack_as<Index>(stored, to);
   }
 }
 
 }  // namespace
 
-void Codebook::fill(std::span<const uint8_t> given) {
-  require(given.size() == size, "a codebook has the wrong size");
+void Codebook::fill(std::span<const uint8_t> ranks) {
+  require(ranks.size() == size * run, "a codebook has the wrong size");
   if (filled) return;  // Other threads may be reading it.
-  std::ranges::copy(given, ranks);
+  for (size_t i = 0; i < ranks.size(); ++i)
+    entries[i / run] |= uint32_t(ranks[i]) << (i % 4 * 8 + i % run / 4 * 2);
   filled = true;
 }
 
@@ -138,6 +145,19 @@ const FileType& file_type(std::string_view name) {
     if (name == type.name) return type;
   }
   throw std::invalid_argument("the native back end has no such type of weights");
+}
+
+void store_blocks(const FileType& type, const std::byte* row, Lane to) {
+  size_t bytes = size_t(to.segments) / type.segments * type.bytes;
+  if (!type.codebook) return void(std::memcpy(to.panel + to.index * bytes, row, bytes));
+  int scale = scale_bytes(type.codebook->type);
+  for (size_t start = 0; start < bytes; start += type.bytes) {
+    std::byte* blocks = to.panel + start * to.width;
+    if (scale) std::memcpy(blocks + 2 * to.index, row + start, 2);
+    for (int place = scale; place < type.bytes; place += 4) {
+      std::memcpy(blocks + place * to.width + 4 * to.index, row + start + place, 4);
+    }
+  }
 }
 
 void repack(const FileType& type, const std::byte* stored, Lane to) {

@@ -20,11 +20,12 @@ struct Unpacked {
 // The runs of weights that a type's blocks choose from, each weight as its rank among the values
 // that occur. They are llama.cpp's own data, so Python fills them in from the gguf package.
 struct Codebook {
-  size_t size;
+  CodebookType type;
+  size_t size, run;  // Entries, and the weights in each.
   bool filled = false;
-  uint8_t ranks[2048 * 8] = {};
+  uint32_t entries[2048] = {};  // A byte has a rank of the first quad, and above it any second's.
 
-  void fill(std::span<const uint8_t> given);
+  void fill(std::span<const uint8_t> ranks);
 };
 
 // A type in which files hold weights.
@@ -32,7 +33,7 @@ struct FileType {
   const char* name;
   Format format;  // Which holds the same weights exactly.
   int bytes;      // Of a block of the file. For a floating-point type, that is kBlock numbers.
-  // Reads one of a block's segments. Null for floating-point types.
+  // Reads one of a block's segments. Null for floating-point types, and those with codebooks.
   void (*read)(const uint8_t* block, int segment, Unpacked& zeroed);
   Codebook* codebook = nullptr;
   int segments = 1;  // Of the format's, in a block.
@@ -49,6 +50,8 @@ struct Lane {
   int width, index, segments;
 };
 
+// Copies an output's blocks as they are: after one another's or, with a codebook, side by side.
+void store_blocks(const FileType& type, const std::byte* row, Lane to);
 void repack(const FileType& type, const std::byte* stored, Lane to);
 void dequantise(Format format, Lane from, float* out);
 

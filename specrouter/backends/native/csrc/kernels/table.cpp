@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with ISA defined as its name.
 #include "attention.h"
+#include "codebook_blocks.h"
 #include "kv_writing.h"
 #include "product.h"
 #include "quantise.h"
@@ -11,8 +12,8 @@
 
 namespace specrouter::isa {
 
-extern constinit const Kernels ISA{NAME_OF(ISA), layout, quantise, encode,    multiply, attend,
-                                   merge,        store,  hadamard, normalise, rotate,   gate,
-                                   soft_cap,     halve,  convolve, recur,     read};
+extern constinit const Kernels ISA{NAME_OF(ISA), layout,   quantise, expand,   encode,    multiply,
+                                   attend,       merge,    store,    hadamard, normalise, rotate,
+                                   gate,         soft_cap, halve,    convolve, recur,     read};
 
 }  // namespace specrouter::isa
