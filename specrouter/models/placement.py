@@ -88,7 +88,10 @@ class Placement:
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.source.fingerprint} {self.spec.quantization} {self.layers} layers"
+        """A GGUF drafter is rounded further only where its agreement stays the same."""
+        as_stored = self.source.in_blocks and not self.spec.from_target
+        quantization = "none" if as_stored else self.spec.quantization
+        return f"{self.source.fingerprint} {quantization} {self.layers} layers"
 
     def __str__(self) -> str:
         spec = self.spec

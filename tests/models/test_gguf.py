@@ -184,6 +184,13 @@ def test_only_a_whole_target_is_quantised_on_request(files):
         SpecRouter(files / "whole", quantization="q4")
 
 
+def test_a_drafter_in_q8_0_is_rounded_further_and_keeps_its_profile(files):
+    pool = tiny.pool_of(files / "whole", files / "m-Q8_0.gguf", files / "m-Q4_K_M.gguf")
+    rounded, kept = (pool.models[name].placement for name in ("m-Q8_0", "m-Q4_K_M"))
+    assert (rounded.spec.quantization, kept.spec.quantization) == ("int6", "none")
+    assert rounded.fingerprint == f"{rounded.source.fingerprint} none 2 layers"
+
+
 def test_the_automatic_drafter_is_left_out_where_it_cannot_pay_or_fit(files, monkeypatch):
     assert list(tiny.pool_of(files / "m-Q4_K_M.gguf").models) == ["m-Q4_K_M"]
     roomy = tiny.pool_of(files / "m-Q8_0.gguf")
