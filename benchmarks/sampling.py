@@ -14,6 +14,7 @@ from specrouter.intake.checks import build_request
 from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.pool_file import choose_pool
 from specrouter.sampling.draws import Chooser, Draw, draw_all, rows_of
+from specrouter.sampling.noise import lucky_tokens
 from specrouter.sampling.rules import SharedNoise
 from specrouter.sampling.sampler import Sampler
 from specrouter.sampling.settings import Sampling
@@ -56,6 +57,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", each: int = 64, row
         for first in range(0, len(logits) - rows + 1, rows):
             for times in (drafter, target):
                 batch = logits[first : first + rows].copy()  # As fresh as a pass leaves them.
+                lucky_tokens.cache_clear()
                 chooser = Chooser(Sampler(sampling, 1, frozenset()), SharedNoise(sampling, 0))
                 draw = Draw(chooser, tokens, rows_of(tokens, rows), drafting=times is drafter)
                 began = time.perf_counter()

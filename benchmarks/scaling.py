@@ -139,9 +139,7 @@ def main(
     """Of the `steps` for each cell, the one with the shortest path is the least disturbed."""
     cpu, instruction_set = open_cpu(1, instruction_set)
     print(f"Simulated, from {instruction_set}: threads that are busy, and the longest path in ms")
-    print(
-        f"| Model | Context | Drafts | {' | '.join(map(str, threads))} | Most idle, ms |"
-    )
+    print(f"| Model | Context | Drafts | {' | '.join(map(str, threads))} | Most idle, ms |")
     for name in model:
         most = 4 * (steps * len(threads) + 40)
         pool = pool_of(name, drafter, max(context) + most, cpu)

@@ -137,7 +137,7 @@ def _choose(draw: Draw, logits: Array) -> tuple[Array, list[Array], Array]:
     """Each row's token; a drafter's likeliest tokens and its confidence in them; the scores."""
     sampler, rule = draw.chooser.sampler, draw.chooser.rule
     sampling, positions = sampler.sampling, [row.position + 1 for row in draw.rows]
-    if not (isinstance(logits, np.ndarray) and type(rule) is SharedNoise and sampling.has_filters):
+    if not (isinstance(logits, np.ndarray) and type(rule) is SharedNoise) or sampling.greedy:
         scores = sampler.scores(logits, draw.tokens, draw.rows)
         chosen = rule.choose(scores, positions, draw.below)
         beliefs = top_of_softmax(rule.leads(scores, positions), LIKELIEST) if draw.drafting else ()

@@ -1,6 +1,9 @@
 """Gumbel noise that is a pure function of a key and a token id, on any device."""
 
 import hashlib
+from functools import lru_cache
+
+import numpy as np
 
 from specrouter.models.arrays import namespace
 from specrouter.models.executor import Array
@@ -8,6 +11,9 @@ from specrouter.models.executor import Array
 # SplitMix64's constants, as signed numbers because torch has no unsigned 64-bit arithmetic.
 STRIDE = 0x9E3779B97F4A7C15 - 2**64
 ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+LUCKY_NOISE, LEAST_NOISE = 6.94, -2.82  # Only a lucky token's is above the first. None is below.
+_LUCKY_BITS = 2**54  # Below this lies one draw in 1,024.
+_PIECE = 16384  # Tokens at a time, so that their bits stay in the cache.
 
 
 def key_of(*parts: int | str) -> int:
@@ -38,3 +44,17 @@ def gumbel_of(key: int, tokens: Array) -> Array:
     # tail of the noise, which is what lets a rare token win.
     draws = xp.clip((draws + 0.5) * 2.0**-32, None, 1 - 2.0**-24)
     return -xp.log(-xp.log1p(-draws))
+
+
+@lru_cache(maxsize=1024)  # Each level of a chain asks about the same positions.
+def lucky_tokens(key: int, vocabulary: int) -> Array:
+    """The few with the most noise, found on the CPU without any logarithm."""
+    strides = np.arange(_PIECE, dtype=np.uint64) * np.uint64(STRIDE % 2**64)
+    found = []
+    for first in range(0, vocabulary, _PIECE):
+        bits = strides[: vocabulary - first] + np.uint64((key + first * STRIDE) % 2**64)
+        for shift, multiplier in ROUNDS:
+            bits ^= bits >> np.uint64(shift)
+            bits *= np.uint64(multiplier % 2**64)
+        found.append(first + (bits < _LUCKY_BITS).nonzero()[0])
+    return np.concatenate(found)

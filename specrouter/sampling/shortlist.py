@@ -1,4 +1,4 @@
-"""Draws a token on the CPU from the few that a filter can keep, with no sort of the vocabulary.
+"""Draws a token on the CPU from the few that can win, with no sort of the vocabulary.
 
 The token is always the one that `filters.filtered` and the whole row's noise would give. The row is
 read once, for the greatest logit of each small group. Only the groups that stand out are opened.
@@ -12,13 +12,14 @@ import numpy as np
 from specrouter.models.arrays import greatest
 from specrouter.models.executor import Array
 from specrouter.sampling.filters import filtered, floors
-from specrouter.sampling.noise import gumbel_of
+from specrouter.sampling.noise import LEAST_NOISE, LUCKY_NOISE, gumbel_of, lucky_tokens
 from specrouter.sampling.settings import Sampling
 
 _GROUP = 16
 # Two orders of adding up a vocabulary's weights in float32, pairwise, differ by less than this
 # fraction: each weight passes through fewer than 48 roundings of 2⁻²⁴.
 _ROUNDING = 2.0**-17
+_USUAL_FLOOR = -9.0  # Top-p seldom reaches lower, and most of the scores to sort lie there.
 
 
 class _Shortlist(NamedTuple):
@@ -29,6 +30,8 @@ class _Shortlist(NamedTuple):
 
 def noisy_shortlist(logits: Array, sampling: Sampling, key: int) -> tuple[Array, Array]:
     """Some of a row's tokens, and their scores plus noise. The greatest is the token drawn."""
+    if not sampling.has_filters:
+        return _unfiltered(logits, sampling.temperature, key)
     if shortlist := _shortlist(logits, sampling):
         if len(shortlist.tokens) == 1:  # It wins whatever its noise.
             return shortlist.tokens, shortlist.scores
@@ -38,6 +41,17 @@ def noisy_shortlist(logits: Array, sampling: Sampling, key: int) -> tuple[Array,
     [scores] = filtered(logits[None], sampling)
     tokens = np.union1d(scores.argmax(), (scores > -math.inf).nonzero())  # Even with NaN, one.
     return tokens, scores[tokens] + gumbel_of(key, tokens)
+
+
+def _unfiltered(logits: Array, temperature: float, key: int) -> tuple[Array, Array]:
+    """A token that is neither likely nor lucky loses to the likeliest, whatever that one's noise."""
+    likeliest = logits.argmax()
+    largest = logits[likeliest]
+    reach = 1.01 * (LUCKY_NOISE - LEAST_NOISE) * temperature  # With room for rounding.
+    kept = logits >= np.nextafter(largest - np.float32(reach), -np.inf)
+    kept[lucky_tokens(key, len(logits))] = kept[likeliest] = True
+    tokens = kept.nonzero()[0]
+    return tokens, (logits[tokens] - largest) / temperature + gumbel_of(key, tokens)
 
 
 def _shortlist(logits: Array, s: Sampling) -> _Shortlist | None:
@@ -86,6 +100,9 @@ def _nucleus(
     """
     opened = np.exp(scores).sum()
     totals = (opened + _GROUP * closed) * (1 + _ROUNDING), (opened + closed) * (1 - _ROUNDING)
-    ranked = greatest(scores.compress(scores >= least))
-    lowest, highest = ((np.exp(ranked) / np.array(totals)[:, None]).cumsum(-1) < top_p).sum(-1)
-    return (ranked[lowest], ranked[highest]) if lowest < len(ranked) else None
+    for depth in dict.fromkeys((max(least, _USUAL_FLOOR), least)):
+        ranked = greatest(scores.compress(scores >= depth))
+        lowest, highest = ((np.exp(ranked) / np.array(totals)[:, None]).cumsum(-1) < top_p).sum(-1)
+        if lowest < len(ranked):
+            return ranked[lowest], ranked[highest]
+    return None

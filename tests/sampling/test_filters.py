@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from specrouter.node import Node
-from specrouter.sampling import draws, rules, shortlist
+from specrouter.sampling import draws, noise, rules, shortlist
 from specrouter.sampling.sampler import Sampler
 from specrouter.sampling.settings import Sampling
 from tests.sampling import plain
@@ -72,6 +72,23 @@ def test_a_verifier_samples_only_the_rows_that_it_reaches(chosen, reached):
     draw = draws.Draw(chooser, [0, 1, 2], rows, verifying=True)
     [proposals] = draws.draw_all([(draw, logits)], logits)
     assert [proposals[row].token for row in reached] == chosen
+
+
+def test_no_noise_passes_the_bounds_that_unfiltered_sampling_relies_on(monkeypatch):
+    for key in (0, -(2**63), 2**63 - 1, 12345):
+        drawn, lucky = noise.gumbel(key, np.empty(152_000)), noise.lucky_tokens(key, 152_000)
+        assert np.delete(drawn, lucky).max() < noise.LUCKY_NOISE < drawn[lucky].min() + 0.02
+    monkeypatch.setattr(noise, "ROUNDS", ())  # Token 0's bits are then the key's.
+    assert noise.LEAST_NOISE < noise.gumbel(-1, np.empty(1))[0] < noise.LEAST_NOISE + 0.02
+
+
+def test_with_no_filter_a_token_far_down_the_tail_wins_when_it_should():
+    logits, winners = np.full((2, 152_000), -12, np.float32), set()
+    logits[:, 7] = 0
+    for seed in range(12):
+        assert_as_defined(logits, Sampling(1, seed=seed))
+        winners |= {proposal.token for proposal in drawn(logits, Sampling(1, seed=seed))}
+    assert {7} < winners
 
 
 def assert_as_defined_at_the_edges(monkeypatch, spread):
