@@ -89,7 +89,7 @@ def test_on_torch_a_quantised_file_is_widened(files, tmp_path):
 def test_both_formats_share_a_pool_and_no_token_changes(files, temperature):
     pool = tiny.pool_of(files / "m-Q4_K_M.gguf", files / "whole", files / "m-Q8_0.gguf")
     assert pool.promise == "bitwise"
-    assert pool.models["m-Q8_0"].placement.spec.quantization == "none"
+    assert pool.models["m-Q8_0"].placement.spec.quantization == "int6"
     settings = {"max_tokens": 60, "ignore_eos": True, "seed": 3, "temperature": temperature}
     off, *others = tiny.Bench(pool).run(
         *(
