@@ -12,6 +12,7 @@ import pytest
 from specrouter import EngineError, RequestError, SpecRouter
 from specrouter.intake import grammar_trial
 from specrouter.intake.checks import build_request
+from specrouter.sampling import draws
 from tests import tiny
 from tests.live import eventually
 
@@ -53,7 +54,12 @@ def test_an_answer_that_exhausts_its_grammar_is_a_400_and_harms_no_later_one(spe
     assert after.json()["choices"] == before.json()["choices"]
 
 
-def test_a_grammar_that_fails_on_a_draft_fails_only_if_the_target_goes_there(pool, monkeypatch):
+@pytest.mark.parametrize(("every_row", "used"), [(False, ("near", "big")), (True, ("big",))])
+def test_a_grammar_that_fails_on_a_draft_fails_only_if_the_target_goes_there(
+    pool, monkeypatch, every_row, used
+):
+    if every_row:  # As on a GPU, where rows past a rejection are sampled too.
+        monkeypatch.setattr(draws, "_is_lazy", lambda _: False)
     [b], executor = pool.tokenizer.encode("b"), pool.models["near"].executor
     lure = 500 * (np.arange(tiny.VOCABULARY, dtype=np.float32) == b)
     monkeypatch.setattr(executor, "forward", lambda spans, run=executor.forward: run(spans) + lure)
@@ -65,7 +71,7 @@ def test_a_grammar_that_fails_on_a_draft_fails_only_if_the_target_goes_there(poo
 
     chain = {"chain": ["near", "big"], "lengths": [5]}
     lured = answer(chain, -100)
-    assert (lured.text, list(lured.metrics.chains)) == (answer("off", -100).text, [("big",)])
+    assert (lured.text, list(lured.metrics.chains)) == (answer("off", -100).text, [used])
     for speculation in (chain, "off"):
         with pytest.raises(RequestError, match="too complex"):
             answer(speculation, 100)
