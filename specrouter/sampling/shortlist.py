@@ -44,7 +44,7 @@ def noisy_shortlist(logits: Array, sampling: Sampling, key: int) -> tuple[Array,
 
 
 def _unfiltered(logits: Array, temperature: float, key: int) -> tuple[Array, Array]:
-    """A token that is neither likely nor lucky loses to the likeliest, whatever that one's noise."""
+    """A token that is neither likely nor lucky loses to the likeliest, whatever its noise."""
     likeliest = logits.argmax()
     largest = logits[likeliest]
     reach = 1.01 * (LUCKY_NOISE - LEAST_NOISE) * temperature  # With room for rounding.
