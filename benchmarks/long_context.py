@@ -1,5 +1,6 @@
 """Speed at an agent's context: `auto` against off, peers, several agents, and a restart."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +29,7 @@ _AGENTS = 4
 
 class Timing(NamedTuple):
     first_token_s: float
-    token_s: float  # For each token after the first.
+    token_s: float  # For each token after the first. NaN if the answers were too quick to overlap.
 
 
 def curve(
@@ -63,7 +64,7 @@ def together(arm: UrlArm, conversations: Sequence[Messages], max_tokens: int) ->
         answers = list(threads.map(ask, conversations))
     start, end = max(each[0][0] for each in answers), min(each[-1][0] for each in answers)
     tokens = sum(count for each in answers for at, count in each if start < at <= end)
-    return Timing(start - began, (end - start) / tokens)
+    return Timing(start - began, (end - start) / tokens if tokens else math.nan)
 
 
 def take_turns(arms: dict[str, UrlArm], rounds: Sequence[Callable[[UrlArm], Timing]]) -> None:
