@@ -95,6 +95,9 @@ __attribute__((noinline)) void soften(const QueryTile<Type>& tile, int count, Kv
                                       Factors<Type> (*weights)[kChunkPages], float* steps) {
   int begin = tile.first_page * kPageSize, end = tile.end_page * kPageSize;
   int start = tile.chunk * kChunk;
+  // A tile with few queries is bound by memory, which would lie idle here. So some of the values
+  // ahead are asked for early.
+  size_t early = count < kQueryTile ? layout.bytes() / 4 : 0;
   float tops[kQueryTile], squares[kQueryTile];
   for (int q = 0; q < count; ++q) {
     for (int i = begin; i < tile.queries[q].begin - start; ++i) scores[q][i] = kHidden;
@@ -113,6 +116,9 @@ __attribute__((noinline)) void soften(const QueryTile<Type>& tile, int count, Kv
     Floats sum{}, squared{}, top = splat(tops[q]), step = splat(tile.steps[q]);
     for (int page = tile.first_page; page < tile.end_page; ++page) {
       const std::byte* value_steps = tile.pages[page] + layout.value_steps();
+      for (size_t i = q * kLine; i < early; i += count * kLine) {
+        __builtin_prefetch(tile.ahead[page] + layout.values() + i);
+      }
       UNROLL for (int j = 0; j < kPageSize; j += kLanes) {
         float* place = scores[q] + page * kPageSize + j;
         Floats weight = weight_of((load<Floats>(place) - top) * step);
