@@ -3,6 +3,8 @@
 An excerpt costs the same to start and to attend to at any context, and is accepted a little less.
 """
 
+from functools import cached_property
+
 from specrouter.names import OPENING, TextView
 from specrouter.routing.cost import MAX_LENGTH, Costs, Load, catch_up_ms
 from specrouter.routing.gain import Situation
@@ -34,8 +36,12 @@ class Excerpts:
 
     def __init__(self, profile: Profile, load: Load) -> None:
         self._profile = profile
-        self._requests = load.requests
-        self._verify_ms = Costs(profile, 0, load).pass_ms(profile.target).tolist()
+        self._load = load
+
+    @cached_property
+    def _verify_ms(self) -> list[float]:
+        """Most rounds have no choice to make, and never need this."""
+        return list(Costs(self._profile, 0, self._load).pass_ms(self._profile.target).tolist())
 
     def choose(
         self, drafter: str, context: int, view: TextView, tokens: int, situation: Situation
@@ -59,7 +65,7 @@ class Excerpts:
 
     def _token_ms(self, drafter: str, view: TextView, tokens: int, situation: Situation) -> float:
         """With this drafter alone below the target, its catch-up included."""
-        profile, requests = self._profile, self._requests
+        profile, requests = self._profile, self._load.requests
         pair = profile.agreement(drafter, profile.target, situation.band)
         lost = max(0, profile.excerpt_loss(drafter).value) * share_lost(tokens, view.skipped)
         acceptance = situation.history.adjusted(MODELS, pair.acceptance.value)
