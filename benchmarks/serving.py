@@ -46,9 +46,12 @@ def main(
         run(arms, traffics, tasks, journal, lambda _: None)
 
     turns, loads = list(journal.turns.values()), list(map(str, traffics))
-    for row in summarise(turns, list(arms), loads):
+    rows = summarise(turns, list(arms), loads)
+    for row in rows:
         print(f"\n{row['arm']}, {row['traffic']}")
         print("\n".join(f"  {figure}: {value}" for figure, value in cells(row).items()))
+    if any("error" in row for row in rows):
+        raise SystemExit("An arm failed, so the arms are not compared in pairs.")
     print("\nauto against each other arm")
     for other in list(arms)[:-1]:
         for row in summarise(turns, [other, "auto"], loads)[1::2]:
