@@ -34,8 +34,8 @@ INLINE Floats scale_at(const std::byte* segment, int place, int v) {
 template <Format F>
 INLINE Ints factor_at(const std::byte* segment, int group, int v) {
   Words word = word_at(segment, packing(F).small_scales() + group / 4 * 4, v);
-  return byte_as_factor<!packing(F).minimum>(word,
-                                             byte_of(group));  // With minimums, none is negative.
+  // With minimums, none is negative.
+  return byte_as_factor<!packing(F).minimum>(word, byte_of(group));
 }
 
 INLINE Ints small_pair_at(const std::byte* segment, int place, int pair, int v) {
