@@ -117,6 +117,8 @@ def test_a_compact_matrix_is_as_small_as_its_file_and_gives_the_same_bits(instru
     inputs = np.random.default_rng(0).normal(size=40 * 768).tolist()
     assert compact.product(inputs) == packed.product(inputs)
     assert compact.rows([0, 76]).tobytes() == packed.rows([0, 76]).tobytes()
+    copies = [each.quantise(_core.Format.int4).rows([0, 1, 76]) for each in (compact, packed)]
+    assert copies[0].tobytes() == copies[1].tobytes()
     assert matrix(cpu, rows[:64], dtype, compact=True).bytes == rows[:64].size
 
 

@@ -91,9 +91,11 @@ Matrix::Matrix(const Matrix& source, Format format, Arena* arena)
       return cpu_->kernels.quantise(source.format_, source.panel(p), format, panel(p), segments_);
     }
     float* weights = all + 2 * size * thread;
+    std::byte* packed = source.packed(p);
     const std::byte* rows[kWidestPanel];
     for (size_t i = 0; i < width; ++i) {
-      source.unpack_unscaled(int(p * width + i), weights + i * inputs());
+      dequantise(source.format_, {packed, int(width), int(i), source.segments_},
+                 weights + i * inputs());
       rows[i] = reinterpret_cast<std::byte*>(weights + i * inputs());
     }
     auto* widened = reinterpret_cast<std::byte*>(weights + size);
