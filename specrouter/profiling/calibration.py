@@ -12,7 +12,7 @@ from specrouter.errors import SetupError
 from specrouter.files import shipped
 from specrouter.memo import Memo
 from specrouter.models import machine
-from specrouter.models.executor import PAGE_SIZE, Span
+from specrouter.models.executor import PAGE_SIZE, HiddenStates, Span
 from specrouter.models.pool import Model, Pool
 from specrouter.routing.latency import ROWS, Latency
 from specrouter.routing.profile import Profile
@@ -82,12 +82,14 @@ def measure_latencies(
     }
 
 
-def _time_pass(model: Model, rows: int) -> float:
+def _time_pass(model: Model, rows: int, begins_draft: bool = False) -> float:
     size = min(PAGE_SIZE, model.context)
     runs = [list(range(min(size, rows - first))) for first in range(0, rows, size)]
     # Tokens that differ, so that the rows of a mixture choose different experts.
     tokens = (model.vocabulary * (row + 1) // (rows + 1) // 4 for row in range(rows))
     spans = [Span(list(islice(tokens, len(run))), run, run, [0], len(run)) for run in runs]
+    if model.head and not begins_draft:
+        spans = [span._replace(hidden=HiddenStates([0], PAGE_SIZE)) for span in spans]
     began = time.perf_counter()
     float(model.forward(spans)[0, 0])
     return 1000 * (time.perf_counter() - began)
@@ -97,14 +99,16 @@ def _latency(model: Model, measured: list[float]) -> Latency:
     # Noise only ever adds time, so a pass takes no longer than any larger one did.
     curve = list(accumulate(reversed(measured), min))[::-1]
     timed = ROWS[: len(curve)]
-    per_row = (curve[-1] - curve[-3]) / (timed[-1] - timed[-3])
+    per_row = (curve[-1] - curve[timed.index(12)]) / (timed[-1] - 12)
     curve += [curve[-1] + per_row * (rows - timed[-1]) for rows in ROWS[len(curve) :]]
     # Until long contexts are observed: KV is read as fast as weights are, and attention's float32
     # products take twice as long as those of the weights.
     placement = model.placement
     products = 2 * sum(mixer.heads * mixer.head_dim for mixer in placement.unbounded)
+    fills_blocks = model.head and model.head.scratch_pages
     return Latency(
         curve,
         per_context=curve[0] * placement.kv_bytes / placement.read_bytes,
         per_score=2 * per_row * products / placement.parameters,
+        per_draft=max(0, _time_pass(model, 1, True) - curve[0]) if fills_blocks else 0,
     )

@@ -25,7 +25,8 @@ class Meter:
         model, spans = calls[0][0].model, [span for _, call_spans in calls for span in call_spans]
         rows = sum(len(span.tokens) for span in spans)
         context = sum(span.positions[-1] for span in spans)
-        shape = PassSize(rows, context, sum(map(_scores, spans)))
+        drafts = sum(span.positions[-1] == span.hidden.known for span in spans if span.hidden)
+        shape = PassSize(rows, context, sum(map(_scores, spans)), drafts)
         self.spent_ms += ms
         self.predicted_ms += float(self._profile.pass_ms(model, *shape))
         self._profile.observe_pass(model, shape, ms)

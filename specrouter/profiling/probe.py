@@ -1,5 +1,7 @@
 """Measures every model on recent text, so that a chain that nobody runs can still be found."""
 
+from itertools import product
+
 from specrouter.kv.cache import KvCache
 from specrouter.kv.transcript import Transcript
 from specrouter.models.executor import PAGE_SIZE
@@ -18,6 +20,7 @@ from specrouter.speculation.driver import Call, Job, Work
 from specrouter.speculation.verdict import judge
 
 _POSITIONS = 32  # Compared in one probe: two passes of each model, after its catch-up.
+_HEAD_DRAFT = 4  # A head's later tokens are accepted less often, so it is probed on whole drafts.
 _WEIGHT = 4  # Probes are rare, so each of their tokens counts as this many live ones.
 _SHARE = 0.01  # Of the engine's working time.
 _IDLE_PRICE = 0.1  # Idle time is charged at this fraction.
@@ -43,6 +46,8 @@ def compare(
         yield from catch_up(profile, transcript, model, int(model == pool.target and bool(heads)))
 
     size = min(PAGE_SIZE, rows_in_a_pass(profile, pool.target))
+    if depths := [model.head.depth for model in pool.models.values() if model.head]:
+        size = min(_HEAD_DRAFT, *depths)
     offers = _offers(transcript, chooser.sampler, text)
     for first in range(0, len(text), size):
         start, tokens = len(transcript.tokens), transcript.tokens
@@ -56,13 +61,10 @@ def compare(
             n: [each[0] if each else Proposal(0, 0) for each in proposals]
             for n, proposals in found.items()
         }
-        if heads:  # They read the target's states, and then it reads their drafts.
-            yield Call(transcript, pool.target, len(tokens) - 1, len(places))
-            _recompute(transcript, heads)
-            for head in heads:
-                draw = Draw(chooser, tokens, places, drafting=True)
-                [drafts[head]] = yield Call(transcript, head, len(tokens) - 1, len(places), (draw,))
-            _recompute(transcript, models[len(heads) :])
+        for head, place in product(heads, places):  # As in a draft, from its own guessed states.
+            draw = Draw(chooser, tokens, [place], drafting=True)
+            [proposals] = yield Call(transcript, head, place.position + 1, 1, (draw,))
+            drafts.setdefault(head, []).extend(proposals)
         for model in models[len(heads) :]:
             draws = [
                 Draw(chooser, tokens, places, draft, measure=True) for draft in drafts.values()
@@ -76,6 +78,8 @@ def compare(
                 for i, there in enumerate(offered.get(drafter, [True] * len(chosen))):
                     verdict = judge((drafter, model), [draft[i]] if there else [], [chosen[i]])
                     record.observe(there, verdict.outcomes, verdict.divergences, weight)
+                    if drafter in heads and draft[i].token != chosen[i].token:
+                        break  # A draft would have ended here, so its later guesses never count.
             in_pieces = pool.models[model].bridge  # A divergence from those would mean nothing.
             drafts[model] = (
                 [p._replace(logits=None, scores=None) for p in proposals]
@@ -84,12 +88,6 @@ def compare(
             )
         chooser.commit(tokens)
         transcript.commit()
-
-
-def _recompute(transcript: Transcript, models: list[str]) -> None:
-    """These will compute the tentative tokens again, and the last committed one."""
-    for model in models:
-        transcript.state(model).rollback(transcript.committed - 1)
 
 
 def _offers(

@@ -13,7 +13,7 @@ CONFIDENCES = (0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.83, 0.9, 0.97)  # The edges
 WINDOW = 1500
 # When the latest observations differ from the average by more than any passage explains, the
 # traffic has changed, and the average starts again from them.
-_RECENT, _SHIFT = 48, 0.35
+_RECENT, _SHIFT = 48, 0.3
 GUESS_WEIGHT = 6  # Observations that a guess is worth.
 # Some rejections are for tokens that the drafter never considered. The guess is worth this many.
 _RUNNER_UP_GUESS, _RUNNER_UP_WEIGHT = 0.9, 30

@@ -133,7 +133,8 @@ class Costs:
             return Drafting([()], np.zeros_like(self._drafting * LENGTHS)[..., None, :])
         pass_ms = self.pass_ms(levels[-1])[..., None, :]
         if len(levels) == 1:
-            return Drafting([()], pass_ms[..., :1] * LENGTHS)
+            once_ms = self._profile.beginning_ms(levels[0]) * (LENGTHS > 0)
+            return Drafting([()], pass_ms[..., :1] * LENGTHS + once_ms)
         below = self.drafting(levels[:-1], inner and inner[:-1])
         pair = self._profile.agreement(levels[-2], levels[-1], self._band)
         # Rounded, so that the table of rounds is nearly always in its cache.

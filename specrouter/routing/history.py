@@ -10,6 +10,7 @@ from specrouter.routing.agreement import Agreement
 MODELS = "models"  # The kind of every model. Any other drafter is a kind of its own.
 
 _FADE = 0.97  # Per step, speculative or not, so that a drafter that was dropped gets another try.
+_KNOWN = 50  # With fewer observations, rejections say more about the model than about the request.
 _PRIOR_REJECTIONS = 3.0  # Rejections' worth of belief that this request is like any other.
 
 
@@ -29,11 +30,15 @@ class History:
 
     def adjusted(self, kind: str, acceptance: float) -> float:
         met, expected = self._rejections.get(kind, (0, 0))
-        return max(
-            0.0, 1 - (1 - acceptance) * (met + _PRIOR_REJECTIONS) / (expected + _PRIOR_REJECTIONS)
-        )
+        ratio = (met + _PRIOR_REJECTIONS) / (expected + _PRIOR_REJECTIONS)
+        if kind == MODELS and ratio < 1:
+            # As odds, or a strong model's lucky run would make a weak one look strong.
+            return acceptance / (acceptance + (1 - acceptance) * ratio)
+        return max(0.0, 1 - (1 - acceptance) * ratio)
 
     def observe(self, kind: str, pair: Agreement, outcomes: Sequence[tuple[float, bool]]) -> None:
+        if kind == MODELS and pair.acceptance.weight < _KNOWN:
+            return
         met, expected = self._rejections.get(kind, (0, 0))
         for confidence, accepted in outcomes:
             met += not accepted

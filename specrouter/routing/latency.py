@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 Numbers: TypeAlias = NDArray[np.float64]
 
 # Time by rows is a staircase: flat while memory is the limit, with a step at each register tile.
-ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 128, 512)
+# Tiles hold 6 or 12 rows, so a seventh or a thirteenth can cost half as much as the whole pass.
+ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 13, 16, 32, 128, 512)
 
 _LEVEL_RATE = 0.08  # The share of an error that moves the whole curve.
 _SHAPE_RATE = 0.08  # The share that moves only the terms that took part.
@@ -25,6 +26,7 @@ class PassSize(NamedTuple):
     rows: int
     context: float = 0  # Positions whose KV is read, summed over sequences.
     scores: float = 0  # Rows × positions, summed over sequences.
+    drafts: int = 0  # Of a head: those that begin in this pass.
 
 
 @dataclass
@@ -34,9 +36,14 @@ class Latency:
     by_rows: list[float]  # At each of ROWS, never falling.
     per_context: float = 0.0
     per_score: float = 0.0
+    per_draft: float = 0.0  # Of a head that fills in a whole block when a draft begins.
 
     def predict(
-        self, rows: Numbers | int, context: Numbers | float = 0, scores: Numbers | float = 0
+        self,
+        rows: Numbers | int,
+        context: Numbers | float = 0,
+        scores: Numbers | float = 0,
+        drafts: int = 0,
     ) -> Numbers:
         if isinstance(rows, int):  # Each pass asks for this, and numpy is slow with one number.
             below, past = _place(rows)
@@ -46,6 +53,7 @@ class Latency:
             base *= max(1, rows / ROWS[-1])
         else:
             base = np.interp(rows, ROWS, self.by_rows) * np.maximum(1, rows / ROWS[-1])
+        base += self.per_draft * drafts
         return np.asarray(base + self.per_context * context + self.per_score * scores)
 
     def observe(self, shape: PassSize, ms: float) -> float:
@@ -64,6 +72,7 @@ class Latency:
         ]
         self.per_context *= factor(self.per_context * shape.context, _CONTEXT_RATE)
         self.per_score *= factor(self.per_score * shape.scores, _CONTEXT_RATE)
+        self.per_draft *= factor(self.per_draft * shape.drafts)
         return error
 
 

@@ -15,7 +15,6 @@ from specrouter.routing.latency import Numbers
 POLICIES = ("confidence", "fixed", "dsde")
 
 _ROW_FLOOR = 0.01  # No row is free, even where the measured curve is flat. In target passes.
-_AFTER_DOUBT = 0.7  # Paths end where the drafter was unsure, and what follows is hard for it too.
 _LEAST_DOUBT = 1e-7  # About the distance from 1 to the nearest float32.
 _DSDE_LEAST, _DSDE_MOST = 2, 8  # Longer drafts seldom pay on a CPU.
 _DSDE_DECAY = 0.85  # The weight of each older step, in its variances.
@@ -87,7 +86,7 @@ class ConfidencePolicy:
         if self.growth_ms == math.inf or not any(row.path for row in rows):
             return []
         ends = [r for r in rows if (r[1:] not in grown if r.path else r.place == length - 1)]
-        hopes = {r._replace(chance=r.chance * self.acceptance * _AFTER_DOUBT): r for r in ends}
+        hopes = {r._replace(chance=r.chance * self.acceptance): r for r in ends}
         saved, kept = self._best([*rows, *hopes])
         if saved - self._best(rows)[0] <= self.growth_ms:
             return []

@@ -1,8 +1,8 @@
 """Chooses which requests of a batch draft with models, and each one's chain and lengths."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from itertools import combinations, product, repeat
 from typing import NamedTuple
 
 import networkx as nx
@@ -10,7 +10,7 @@ import numpy as np
 
 from specrouter.names import Chain
 from specrouter.routing.cost import MAX_LENGTH, Costs, Load
-from specrouter.routing.gain import Candidates, Situation, Terms, terms_of
+from specrouter.routing.gain import CONFIDENCE_LEAD, Candidates, Situation, Terms, terms_of
 from specrouter.routing.latency import Numbers
 from specrouter.routing.lengths import ConfidencePolicy, batch_cap, dsde_length
 from specrouter.routing.profile import Profile
@@ -20,6 +20,7 @@ __all__ = ["Plan", "Planner", "Situation"]
 _DEEPEST = 5  # Levels in a chain that the planner proposes by itself.
 _FRESH_MS = 2000  # Drafting costs are worked out again after this much model time.
 _GROWTH_ROWS = 3  # The usual branches in a pass that grows a tree.
+_REST = 7  # Rounds in which a batch of the same size is not asked again, once nobody would gain.
 _MOST_COUNTS = 16  # In a larger batch, the numbers of drafting requests tried are evenly spaced.
 
 
@@ -75,6 +76,7 @@ class Planner:
         self._of_models = {chain: {*chain[:-1]} for chain in self.chains if self._drafts(chain)}
         self._costs: dict[tuple[float, Load, int | tuple[int, ...]], Costs] = {}
         self._costed_at = profile.observed_ms
+        self._resting: Iterator[int] = iter(())  # The batch's size, for each round of a rest.
 
     def rank(self, band: float, load: Load) -> list[Plan]:
         """Every chain at its best lengths, the target alone included, cheapest first."""
@@ -97,8 +99,8 @@ class Planner:
 
     def plan(self, situations: Sequence[Situation], load: Load) -> list[Plan]:
         """The next step of each request in a batch."""
-        if not situations:
-            return []
+        if not any(s.lags or s.offers or len(s.chain or ()) > 1 for s in situations):
+            return [Plan((self.profile.target,))] * len(situations)
         equal = larger = self._share(load, load.requests)
         drafting = self._allocate(situations, load, equal.usual_ms[0])
         if 0 < len(drafting) < len(situations):
@@ -119,14 +121,20 @@ class Planner:
         free = [i for i, s in enumerate(situations) if s.lags and not s.chain]
         if len(situations) == 1 or not free:
             return {*pinned, *free}
+        if next(self._resting, None) == load.requests:
+            return pinned
 
         counts = np.linspace(1, len(free), min(len(free), _MOST_COUNTS), dtype=int).tolist()
         drafting = tuple(_scaled(len(pinned) + count, situations, load) for count in counts)
         gains = self._gains_by_count([situations[i] for i in free], load, drafting, token_ms)
         ranks = np.argsort(-gains, kind="stable")
         groups = [ranks[row, :count] for row, count in enumerate(counts)]
-        totals = [gains[row, group].sum() for row, group in enumerate(groups)]
-        if max(totals) <= 0:
+        members = [gains[row, group] for row, group in enumerate(groups)]
+        # One who would lose does not draft, and so would not bear its part of the drafters' passes.
+        totals = [each.sum() if each.min() > 0 else 0 for each in members]
+        none_gains = max(totals) <= 0
+        self._resting = repeat(load.requests, _REST if none_gains else 0)
+        if none_gains:
             return pinned
         return pinned | {free[column] for column in groups[np.argmax(totals)]}
 
@@ -174,13 +182,13 @@ class Planner:
         draft_ms = costs.draft_ms(chains)
         if models:
             terms = terms_of(self.profile, situation, chains, load)
-            plans = Candidates(terms)
+            plans = Candidates(terms, CONFIDENCE_LEAD if self.policy == "confidence" else 1)
             token_ms = plans.least_ms_per_token(draft_ms + share.usual_ms)
         else:
             plans, token_ms = Candidates([Terms()] * len(chains)), share.usual_ms[0]
         for lookup, chances in self._offers(situation).items():
-            # Text that a lookup can predict is easy for the models too.
-            plans.expect([chain[0] == lookup or self._drafts(chain) for chain in chains], chances)
+            copying = [chain[-2:-1] == (lookup,) for chain in chains]
+            plans.expect(copying, chances, in_text=lookup in self._lookups)
 
         gains = plans.gain(token_ms, draft_ms + share.verify_ms)
         if situation.chain:
@@ -239,7 +247,8 @@ class Planner:
         """For what the chain's last level verifies. A token costs it `token_ms` on average."""
         *_, drafter, verifier = chain
         pair, usual = self.profile.agreement(drafter, verifier, band), lengths[-1]
-        draft_ms = costs.drafting(chain[:-1]).ms[:, usual].min() / usual
+        whole_ms = costs.drafting(chain[:-1]).ms[:, usual].min()
+        draft_ms = max(0, whole_ms - self.profile.beginning_ms(drafter)) / usual
         alpha, verify_ms = pair.acceptance.value, costs.pass_ms(verifier)
         policy = ConfidencePolicy(pair, alpha, token_ms, draft_ms, verify_ms, self.branches)
         if drafter in self._growers:

@@ -1,6 +1,7 @@
 """All that is measured about a pool: each model's latency and each pair's agreement."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from specrouter.routing.agreement import GUESS_WEIGHT, TEMPERATURES, Agreement, Average
@@ -12,6 +13,8 @@ _MODEL_GUESS, _LOOKUP_GUESS = 0.7, 0.3
 # SmolLM2's 135M and 360M lose 0.01 and 0.03 beside the 1.7B. A probe of 32 tokens errs by 0.08, so
 # this guess is worth several.
 _EXCERPT_GUESS, _EXCERPT_WEIGHT = 0.03, 256
+_WELL_KNOWN = 200  # Observations.
+_CARRIED = 0.7  # Below 1, so that live steps can still change the order of two models.
 _LOAD_RATE = 0.05  # Follows a busy neighbour within a few steps, each of several passes.
 
 
@@ -42,8 +45,13 @@ class Profile:
         rows: Numbers | int,
         context: Numbers | float = 0,
         scores: Numbers | float = 0,
+        drafts: int = 0,
     ) -> Numbers:
-        return self.slowdown * self.latencies[model].predict(rows, context, scores)
+        return self.slowdown * self.latencies[model].predict(rows, context, scores, drafts)
+
+    def beginning_ms(self, drafter: str) -> float:
+        """What each of its drafts takes once, however long."""
+        return self.slowdown * self.latencies[drafter].per_draft if self.is_model(drafter) else 0
 
     def observe_pass(self, model: str, shape: PassSize, ms: float) -> None:
         error = self.latencies[model].observe(shape, max(ms, 1e-6) / self.slowdown)
@@ -66,9 +74,43 @@ class Profile:
             Average(_MODEL_GUESS if self.is_model(drafter) else _LOOKUP_GUESS, GUESS_WEIGHT)
         )
 
+    def standard_error(self, drafter: str, acceptance: float) -> float:
+        """Of the target's acceptance of a drafter, from what was seen at all temperatures."""
+        known = (self.pairs.get((drafter, self.target, band)) for band in TEMPERATURES)
+        weight = max(GUESS_WEIGHT, sum(pair.acceptance.weight for pair in known if pair))
+        return math.sqrt(acceptance * (1 - acceptance) / weight)
+
     def excerpt_loss(self, drafter: str) -> Average:
         """The acceptance that it loses by reading only the shortest excerpt of a long text."""
         return self.excerpt_losses.setdefault(drafter, Average(_EXCERPT_GUESS, _EXCERPT_WEIGHT))
+
+    def observe(
+        self,
+        drafter: str,
+        verifier: str,
+        band: float,
+        offered: bool,
+        outcomes: Iterable[tuple[float, bool]],
+        divergences: Iterable[tuple[float, float]] = (),
+    ) -> None:
+        """Adds a live step's verdict to the pair's record."""
+        pair = self.observed(drafter, verifier, band)
+        before = pair.acceptance.value
+        pair.observe(offered, outcomes, divergences)
+        if verifier == self.target and self.is_model(drafter):
+            self._carry_over(drafter, band, before)
+
+    def _carry_over(self, drafter: str, band: float, before: float) -> None:
+        """The target's acceptance of a model has just moved from `before`. If that was well known,
+        it is mostly the traffic that has changed, so the idle models move too. Otherwise whichever
+        model happened to run on easy text would keep its place for good."""
+        moved = self.pairs[drafter, self.target, band].acceptance
+        if moved.weight < _WELL_KNOWN:
+            return
+        change = _CARRIED * (moved.value - before)
+        for model in self.latencies.keys() - {drafter}:
+            if pair := self.pairs.get((model, self.target, band)):
+                pair.acceptance.value = min(1, max(0, pair.acceptance.value + change))
 
     def observed(self, drafter: str, verifier: str, band: float) -> Agreement:
         """The pair's record, for adding observations to."""

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from specrouter.errors import SetupError
 from specrouter.files import read_text, write_text
 from specrouter.routing.agreement import CONFIDENCES, TEMPERATURES, Agreement, Average
@@ -14,6 +16,7 @@ from specrouter.routing.latency import ROWS, Latency
 from specrouter.routing.profile import Profile
 
 VERSION = 1
+_ALWAYS_STORED = (1, 2, 4, 6, 8, 12, 16, 32, 128, 512)  # Other rows are interpolated if absent.
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ def write_profile(path: Path, profile: Profile, subject: Subject) -> None:
             "ms_by_rows": {rows: float(profile.pass_ms(name, rows)) for rows in ROWS},
             "ms_per_context": profile.slowdown * latency.per_context,
             "ms_per_score": profile.slowdown * latency.per_score,
+            "ms_per_draft": profile.beginning_ms(name),
         }
         for name, latency in profile.latencies.items()
     ]
@@ -72,9 +76,14 @@ def read_profile(path: Path, subject: Subject) -> Profile:
 
 
 def _latency(entry: Any) -> Latency:
-    by_rows = [_number(entry["ms_by_rows"][str(rows)], 1e-6, 1e9) for rows in ROWS]
-    extras = (_number(entry[key], 0, 1e9) for key in ("ms_per_context", "ms_per_score"))
-    return Latency(by_rows, *extras)
+    stored = {rows: entry["ms_by_rows"][str(rows)] for rows in _ALWAYS_STORED}
+    stored |= {rows: ms for rows in ROWS if (ms := entry["ms_by_rows"].get(str(rows))) is not None}
+    times = [_number(stored[rows], 1e-6, 1e9) for rows in sorted(stored)]
+    by_rows = np.interp(ROWS, sorted(stored), times).tolist()
+    per_context, per_score = (
+        _number(entry[key], 0, 1e9) for key in ("ms_per_context", "ms_per_score")
+    )
+    return Latency(by_rows, per_context, per_score, _number(entry.get("ms_per_draft", 0), 0, 1e9))
 
 
 def _pair(entry: Any) -> tuple[tuple[str, str, float], Agreement]:

@@ -6,6 +6,7 @@ import pytest
 
 from specrouter.engine.request import Speculation
 from specrouter.intake.checks import build_request
+from specrouter.kv.states import recurrence
 from specrouter.kv.text import Text
 from tests import tiny
 
@@ -71,6 +72,7 @@ def test_a_request_joins_one_whose_pages_it_shares_where_both_would_not_fit(long
 def test_a_prefix_that_recurrent_layers_cannot_resume_is_walked_for_one_request(
     tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(recurrence, "_INTERVAL", 1000)  # So that no state lies within the prefix.
     pool = opened(tiny.family("qwen3_5", max_position_embeddings=8192), tmp_path)
     bench, first = tiny.Bench(pool, PAGES + 40), ask(pool, PROMPT, 12)
     bench.add(first)

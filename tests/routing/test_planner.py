@@ -7,6 +7,7 @@ import pytest
 from specrouter.routing.agreement import Agreement, Average
 from specrouter.routing.cost import MAX_LENGTH, Costs, Load
 from specrouter.routing.history import MODELS, History
+from specrouter.routing.latency import ROWS
 from specrouter.routing.lengths import ConfidencePolicy, dsde_length, rows_for
 from specrouter.routing.planner import Planner, Situation
 from specrouter.sampling.rules import Proposal
@@ -84,6 +85,15 @@ def test_a_drafter_that_stops_agreeing_is_replaced(traffic):
     assert traffic.run(100).count(MIDDLE) > 90  # It is tried below the middle model, and dropped.
 
 
+def test_a_model_does_not_keep_its_place_only_because_it_ran_on_easier_traffic():
+    traffic = Traffic(usual(), "fixed")
+    traffic.world.acceptance |= {SMALL: 0.86, MIDDLE: 0.89}
+    traffic.run(400)
+    small, middle = (traffic.planner.profile.pairs[*c, 0.0].acceptance for c in (SMALL, MIDDLE))
+    assert middle.weight == 400  # It has not run.
+    assert 0.8 < small.value < middle.value < 0.9
+
+
 def test_speculation_goes_off_when_no_drafter_agrees(traffic):
     traffic.world.acceptance |= {SMALL: 0, MIDDLE: 0}
     traffic.run(400)
@@ -103,6 +113,14 @@ def test_speculation_goes_off_under_load_and_comes_back_at_once(traffic):
     assert traffic.run(1) == [SMALL]
 
 
+def test_a_batch_that_could_not_gain_drafts_again_soon_after_it_can(traffic):
+    traffic.requests = 32
+    traffic.run(3)
+    traffic.planner.profile.latencies["big"].by_rows = [100.0] * len(ROWS)
+    traffic.world.costs["big"] = (100, 0)
+    assert SMALL in traffic.run(8)
+
+
 def test_a_slower_machine_changes_predictions_but_not_the_plan(traffic):
     before = traffic.planner.rank(0.0, Load())[0].ms_per_token
     traffic.world.costs = {name: (2 * a, 2 * b) for name, (a, b) in traffic.world.costs.items()}
@@ -120,6 +138,46 @@ def test_a_request_that_rejects_everything_backs_off_and_later_tries_again():
     assert plan(world, history=history).lengths == plan(world).lengths
 
 
+def test_an_easy_request_does_not_make_a_weak_drafter_look_strong():
+    history = History()
+    history.observe(MODELS, Agreement(Average(0.8, 400)), [(0.5, True)] * 15)
+    assert history.adjusted(MODELS, 0.8) == pytest.approx(8 / 9)
+    assert history.adjusted(MODELS, 0.2) == pytest.approx(1 / 3)
+
+
+def test_with_no_profile_a_dear_strong_drafter_is_found_beside_a_cheap_weak_one():
+    def ms_per_token(seed, cold):
+        """From the 150th token on."""
+        world = usual()
+        world.costs |= {"small": (2, 0.1), "middle": (35, 1), "big": (100, 3)}
+        world.acceptance |= {SMALL: 0.4, ("small", "middle"): 0.4, MIDDLE: 0.95}
+        traffic = Traffic(world, "fixed", seed=seed)
+        if cold:
+            traffic.planner.profile.pairs.clear()
+        while traffic.tokens < 150:
+            traffic.run(1)
+        traffic.ms = traffic.tokens = 0
+        while traffic.tokens < 600:
+            traffic.run(1)
+        return traffic.ms / traffic.tokens
+
+    cold, warm = (sum(ms_per_token(seed, start) for seed in range(6)) for start in (True, False))
+    assert cold < 1.05 * warm
+
+
+def test_a_drafter_that_fills_a_block_pays_for_it_once_and_is_cut_to_the_rows_that_pay():
+    world = usual()
+    world.costs |= {"small": (1, 0.1), "big": (100, 20)}  # Five rows are free.
+    profile = world.profile()
+    profile.latencies["small"].per_draft = 60
+    situation = Situation(lags={"small": 1})
+    [fixed] = Planner(profile, "fixed").plan([situation], Load(1, 0))
+    assert (fixed.chain, fixed.lengths) == (SMALL, (4,))
+    costs = Costs(profile, 0.0, Load(1, 0))
+    assert Planner.predict(SMALL, (1,), costs).ms_per_token == pytest.approx(161 / 1.75)
+    assert Planner(profile).plan([situation], Load(1, 0))[0].policy.draft_ms == pytest.approx(1)
+
+
 def test_catching_up_is_charged_against_what_remains():
     far_behind = {"small": 2000}
     assert plan(usual(), lags=far_behind, remaining=8).chain == ALONE
@@ -129,6 +187,10 @@ def test_catching_up_is_charged_against_what_remains():
 def test_a_lookup_is_used_only_for_a_confident_offer():
     assert plan(usual(), offers={"ngram": [0.2] * 12}).chain == SMALL
     assert plan(usual(), offers={"ngram": [0.99] * 12}).chain == ("ngram", "big")
+
+
+def test_a_model_that_is_right_where_a_good_lookup_is_and_elsewhere_too_is_preferred():
+    assert plan(usual(), offers={"ngram": [0.8] * 12}).chain == SMALL
 
 
 def test_a_length_never_passes_max_tokens():

@@ -31,6 +31,16 @@ def test_latency_learns_a_step_in_its_staircase_and_the_cost_of_context():
     assert latency.by_rows == sorted(latency.by_rows)
 
 
+@pytest.mark.parametrize("tile", [6, 12])
+def test_latency_learns_that_the_row_after_a_full_tile_is_dear(tile):
+    latency = Latency([100.0] * len(ROWS))
+    truth = {rows: 100 if rows <= tile else 150 for rows in (1, tile, tile + 1, 16)}
+    for _ in range(150):
+        for rows, ms in truth.items():
+            latency.observe(PassSize(rows), ms)
+    assert {rows: latency.predict(rows) for rows in truth} == pytest.approx(truth, rel=0.02)
+
+
 def test_one_stall_barely_moves_a_latency():
     latency = tiny.latency(100, 1)
     latency.observe(PassSize(1), 60_000)
@@ -49,6 +59,15 @@ def test_a_profile_comes_back_as_it_was_written(stored):
     assert profile.latencies["big"] == tiny.latency(100, 10)
     pair = profile.pairs["small", "big", 0.8]
     assert (pair.acceptance.value, pair.total_variation.value, pair.kl.value) == (0.65, 0.25, 0.5)
+
+
+def test_rows_that_a_profile_lacks_are_interpolated(stored):
+    document = json.loads(stored.read_text())
+    for rows in ("3", "5", "7", "13"):
+        del document["models"][0]["ms_by_rows"][rows]
+    stored.write_text(json.dumps(document))
+    latency = read_profile(stored, SUBJECT).latencies["small"]
+    assert [latency.predict(rows) for rows in (3, 5, 7, 13)] == [5, 5.5, 7, 13]
 
 
 def test_another_machines_latencies_are_dropped_and_its_agreement_kept(stored):

@@ -114,7 +114,7 @@ class Traffic:
             pair = profile.observed(drafter, verifier, 0.0)
             if verifier == profile.target:
                 request.history.observe(profile.kind(drafter), pair, outcomes)
-            pair.observe(offered, outcomes)
+            profile.observe(drafter, verifier, 0.0, offered, outcomes)
 
         def verify(level, start, most, policy):
             model, rows = chain[level], Counter()
