@@ -1,6 +1,8 @@
 """Acceptance and speed of the heads that `fit_heads` wrote, on the prompts that it kept back."""
 
 import random
+from bisect import bisect
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
@@ -15,6 +17,7 @@ from specrouter.intake.checks import build_request
 from specrouter.library import load_pool
 from specrouter.models.pool_file import choose_pool
 
+WARM_UP = 150  # Tokens that `auto`, which has no profile, may take to find the best chain.
 # With lengths, a head's acceptance is that of its first token, from a state of the level above.
 CHAINS = [
     (["medusa"], [1]),
@@ -50,6 +53,10 @@ def main(
             ratio(arms["off"].seconds, arm.seconds),
         )
         print(f"| {name} | {arm.ms_per_token:.2f} | {gain} | {step:.2f} | {counts[name]} |")
+    warm = bisect([*accumulate(arms["auto"].tokens)], WARM_UP - 1) + 1
+    best = min([*arms][2:], key=lambda name: sum(arms[name].seconds[warm:]))
+    lead = ratio(arms[best].seconds[warm:], arms["auto"].seconds[warm:])
+    print(f"After {sum(arms['auto'].tokens[:warm])} tokens, auto's speed ÷ that of {best}: {lead}")
     print("auto's chains:", dict(arms["auto"].metrics.chains))
 
 

@@ -90,7 +90,7 @@ def per_pass(model: Model, requests: int) -> int:
 
 def count_all(scratch: Path) -> dict[str, dict[str, int]]:
     layers = {}
-    for name in tiny.NATIVE_FAMILIES:
+    for name in tiny.TRITON_FAMILIES:
         executor = executors.load(tiny.save(tiny.family(name), scratch / name))
         layers[name] = per_layer(executor)
     model = Model(executor.placement, executor, tiny.VOCABULARY)

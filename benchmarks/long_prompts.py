@@ -37,7 +37,7 @@ class LongPrompts:
         if kind == "agent":
             return self._agent(size, rng)
         if kind == "code":
-            pieces, question = (source for _, source in _functions(rng)), _ABOUT_CODE
+            pieces, question = (source for _, source in functions(rng)), _ABOUT_CODE
         else:
             pieces = iter(rng.sample(self._articles, len(self._articles)))
             question = _ABOUT_ARTICLES[kind]
@@ -52,7 +52,7 @@ class LongPrompts:
         task = "Review the functions that I name, and then wait for my instructions."
         messages, names = _turns(system=_AGENT, user=task), []
         left = size - self._length(messages) - 40
-        for name, source in _functions(rng):
+        for name, source in functions(rng):
             turns = _turns(assistant=f"show {name}", user=source)
             if (taken := self._length(turns)) <= left:
                 messages, left = messages + turns, left - taken
@@ -70,7 +70,7 @@ def _turns(**contents: str) -> Messages:
     return [{"role": role, "content": content} for role, content in contents.items()]
 
 
-def _functions(rng: random.Random) -> Iterator[tuple[str, str]]:
+def functions(rng: random.Random) -> Iterator[tuple[str, str]]:
     """The name and source of functions of a middling length, module by module."""
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     for module in rng.sample(modules, len(modules)):

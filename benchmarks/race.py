@@ -29,6 +29,13 @@ class _NeverCached(PagePool):
         pass
 
 
+def without_drafters(cache: KvCache, pool: Pool) -> KvCache:
+    """The same, with a prefix cache for the target alone."""
+    for owner in cache.pools.keys() - {pool.target}:
+        cache.pools[owner] = _NeverCached(pool.pages)
+    return cache
+
+
 @dataclass
 class Entrant:
     scheduler: Scheduler
@@ -73,9 +80,7 @@ class Race:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.profile = starting_profile(pool, Options().stored("profiles", pool.spec.name))
-        self._cache = KvCache.of(pool)
-        for owner in self._cache.pools.keys() - {pool.target}:
-            self._cache.pools[owner] = _NeverCached(pool.pages)
+        self._cache = without_drafters(KvCache.of(pool), pool)
 
     def arm(self, speculation: Any = "auto", **options: Any) -> Entrant:
         profile = copy.deepcopy(self.profile)

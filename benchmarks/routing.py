@@ -1,20 +1,22 @@
 """`auto` against pinned chains and other length policies, one request at a time."""
 
 import math
-import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from benchmarks.accounts import PARTS, Account
+from benchmarks.oracle import least_ms, right_runs
 from benchmarks.race import Entrant, Race
 from benchmarks.workload import by_kind, ratio
 from specrouter.engine.options import Options
 from specrouter.engine.reports import chain_report
+from specrouter.engine.request import Request
 from specrouter.intake.checks import build_request
 from specrouter.library import load_pool
-from specrouter.models.pool import Pool
 from specrouter.models.pool_file import choose_pool
+from specrouter.routing.agreement import band
 from specrouter.routing.cost import Costs, Load, catch_up_ms
 from specrouter.routing.planner import Planner
 from specrouter.speculation.drafters.roster import STANDING
@@ -22,52 +24,25 @@ from specrouter.speculation.drafters.roster import STANDING
 PIN = "More arms, as for `specrouter bench`: 135m:3,1.7b-int4:7, or with no lengths."
 
 
-class Stopwatch:
-    """The time spent inside the executors."""
-
-    def __init__(self, pool: Pool) -> None:
-        self.seconds = 0.0
-        for model in pool.models.values():
-            model.executor.forward = self._timed(model.executor.forward)  # type: ignore[method-assign]
-
-    def _timed(self, forward: Any) -> Any:
-        def timed(spans: Any) -> Any:
-            began = time.perf_counter()
-            logits = forward(spans)
-            self.seconds += time.perf_counter() - began
-            return logits
-
-        return timed
-
-    def attach(self, arm: Entrant) -> list[float]:
-        """A list that will hold, for each of the arm's rounds, its time inside the executors."""
-        inside: list[float] = []
-        run_round = arm.run_round
-
-        def watched() -> None:
-            before = self.seconds
-            run_round()
-            inside.append(self.seconds - before)
-
-        arm.run_round = watched  # type: ignore[method-assign]
-        return inside
-
-
 def main(
     prompts: Path,
     pool_name: Annotated[str, typer.Option("--pool")] = "smollm2",
+    draft: list[str] | None = None,
     instruction_set: str | None = None,
     best: Annotated[int, typer.Option(help="Of the planner's chains, pinned with lengths.")] = 5,
     pin: Annotated[list[str] | None, typer.Option(help=PIN)] = None,
     parts: Annotated[bool, typer.Option(help="Also `auto` without each of its parts.")] = True,
     each: int = 3,
     max_tokens: int = 96,
+    temperature: float = 0,
     seed: int = 0,
 ) -> None:
     options = Options(kv_memory=8 << 30, instruction_set=instruction_set)
-    pool = load_pool(choose_pool(pool_name, None, ()), options)
+    pool = load_pool(choose_pool(pool_name, None, draft or ()), options)
     race, samples = Race(pool), by_kind(prompts, each, seed)
-    ranked = Planner(race.profile, lookups=STANDING, heads=pool.heads).rank(0, Load())
+    ranked = Planner(race.profile, lookups=STANDING, heads=pool.heads).rank(
+        band(temperature), Load()
+    )
     chosen = [list(zip(plan.chain, plan.lengths, strict=False)) for plan in ranked[:best]]
     chosen += [[level.partition(":")[::2] for level in arm.split(",")] for arm in pin or ()]
     auto = race.arm()
@@ -81,13 +56,16 @@ def main(
         arms["auto, no branches"] = race.arm(branches=False)
         arms["auto, DSDE lengths"] = race.arm(length_policy="dsde")
         arms["auto, fixed lengths"] = race.arm(length_policy="fixed")
-    inside = Stopwatch(pool).attach(auto)
+    accounts, oracle_ms = {name: Account(arm) for name, arm in arms.items()}, 0.0
 
     predicted: dict[str, float] = dict.fromkeys(pinned, 0.0)
-    for sample in samples:
-        request = build_request(pool, sample.messages, max_tokens=max_tokens, temperature=0)
-        forecasts = {name: _forecast(arm, len(request.prompt)) for name, arm in pinned.items()}
+    for index, sample in enumerate(samples):
+        request = build_request(
+            pool, sample.messages, max_tokens=max_tokens, temperature=temperature, seed=index
+        )
+        forecasts = {name: _forecast(arm, request) for name, arm in pinned.items()}
         race.run(list(arms.values()), [request])
+        oracle_ms += _oracle_ms(auto, request)
         for name, (per_token, catch_up) in forecasts.items():
             predicted[name] += per_token * auto.tokens[-1] + catch_up
         times = " ".join(f"{arm.seconds[-1]:.1f}" for arm in arms.values())
@@ -106,21 +84,36 @@ def main(
         seconds = {name: [arm.seconds[i] for i in places] for name, arm in arms.items()}
         best = min(pinned, key=lambda name: sum(seconds[name]))
         print(f"| {kind} | {best} | {ratio(seconds[best], seconds['auto'])} |")
-    total = sum(auto.seconds)
-    print(f"\nauto outside the executors, sampling included: {1 - sum(inside) / total:.1%}")
-    print(f"auto probing: {auto.scheduler.prober.spent_ms / 1000 / total:.1%}")
+    print("\n| ms a token |", " | ".join(PARTS), "|")
+    for name, account in accounts.items():
+        print(f"| {name} |", " | ".join(f"{ms:.2f}" for ms in account.ms_per_token()), "|")
+    speculating = [arm.seconds for name, arm in arms.items() if not name.startswith("auto")]
+    by_prompt = 1000 * sum(map(min, zip(*speculating, strict=True))) / sum(auto.tokens)
+    print(f"\nIn hindsight, ms a token: {by_prompt:.1f} with the best pin for each prompt,")
+    print(f"and {oracle_ms / sum(auto.tokens):.1f} with the best plan for each step")
     active = chain_report(auto.scheduler)["active"]
     error = active["predicted_ms_per_token"] / (active["observed_ms_per_token"] or math.nan)
     print(f"auto's active chain, predicted ÷ observed: {error:.2f}")
     print("auto's steps:", auto.metrics.report()["chains"])
 
 
-def _forecast(arm: Entrant, context: int) -> tuple[float, float]:
+def _oracle_ms(arm: Entrant, request: Request) -> float:
+    """For the answer that the arm has just given, at the latencies that it has learnt."""
+    scheduler, answer = arm.scheduler, arm.answers[0]
+    context = len(request.prompt) + len(answer) / 2
+    return least_ms(
+        right_runs(scheduler.pool, scheduler.cache, request, answer),
+        scheduler.pool.target,
+        lambda model, rows: float(scheduler.profile.pass_ms(model, rows, context, rows * context)),
+    )
+
+
+def _forecast(arm: Entrant, request: Request) -> tuple[float, float]:
     """Before a request runs: its predicted milliseconds a token, and for its drafters' catch-up."""
     planner, chain = arm.scheduler.assigner.planner, tuple(arm.speculation["chain"])
-    plan = planner.predict(
-        chain, tuple(arm.speculation["lengths"]), Costs(planner.profile, 0, Load(1, context))
-    )
+    context = len(request.prompt)
+    costs = Costs(planner.profile, band(request.sampling.temperature), Load(1, context))
+    plan = planner.predict(chain, tuple(arm.speculation["lengths"]), costs)
     behind = [model for model in chain[:-1] if model in arm.scheduler.cache.pools]
     return plan.ms_per_token, sum(
         catch_up_ms(planner.profile, model, context, context) for model in behind

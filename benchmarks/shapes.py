@@ -39,6 +39,24 @@ SHAPES = {
     "granite-3b-a800m": _shape(
         "granitemoe", 1536, 512, 32, 24, 8, 49155, num_local_experts=40, num_experts_per_tok=8
     ),
+    "lfm2-1.2b": _shape(
+        "lfm2", 2048, 12288, 16, 32, 8, 65536, full_attn_idxs=[2, 5, 8, 10, 12, 14]
+    ),
+    "granite-4-h-1b": _shape(
+        "granitemoehybrid",
+        1536,
+        4096,
+        40,
+        12,
+        4,
+        100352,
+        layer_types=["attention" if index % 10 == 5 else "mamba" for index in range(40)],
+        shared_intermediate_size=4096,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        mamba_n_heads=48,
+        mamba_d_state=128,
+    ),
     # Six of its 48 layers, with a smaller vocabulary so that the head keeps its share of a pass.
     "qwen3-30b-a3b": _shape("qwen3_moe", 2048, 6144, 6, 32, 4, 18992, tied=False, head_dim=128),
 }

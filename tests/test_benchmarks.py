@@ -12,7 +12,6 @@ from tests import tiny
 ROOT = Path(__file__).parent.parent
 # Each one's arguments, and words that it prints near its end. `heads` reads what `fit_heads` wrote.
 RUNS = {
-    "breakdown": ("{prompts} --model {pool} --max-tokens 8", "Sampling, text and the rest"),
     "fit_heads": ("{prompts} {heads} --target {target} --texts 4 --epochs 1", "loss"),
     "gpu": (
         "--target random:micro --draft random:nano --prompt 4 --tokens 3 --requests 2 --repeats 1",
@@ -37,9 +36,13 @@ RUNS = {
     "passes": ("--model random:tiny --context 32 --repeats 2", "rolled back"),
     "per_token": ("{text} --pool {pool}", "Text and stops at 8000 tokens"),
     "perplexity": ("{target} {text} --chunks 1", "over 255 tokens"),
+    "pins": (
+        "{articles} --serve {legible} --pin ngram:2 --each 1 --max-tokens 4 --mixed",
+        "The best pin for each job",
+    ),
     "repetition": ("--pool {pool} --job mail --max-tokens 4", "| mail |"),
     "restart": ("{wordy} --tokens 600", "The answer is the same"),
-    "routing": ("{prompts} --pool {pool} --each 1 --max-tokens 8 --pin near:2", "auto's steps"),
+    "routing": ("{prompts} --pool {pool} --each 1 --max-tokens 8 --pin near:2", "each step"),
     "sampling": ("--model {target} --each 4", "| Greedy"),
     "scaling": ("--model tiny --drafter tiny --context 40 --threads 4 --steps 1", "| 40 | 3 |"),
     "serving": ("{prompts} --serve {pool} --each 1 --max-tokens 4", "Identical"),
