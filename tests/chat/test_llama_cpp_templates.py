@@ -32,9 +32,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 # Of architectures that are refused at load. Their models would be told of the generic form.
-NOT_SERVED = re.compile(
-    r"Kimi-K3|LFM2|MiniMax-M3|DeepSeek-V3\.2|DeepSeek-V4|muse-|Inkling|rwkv|ling-3"
-)
+NOT_SERVED = re.compile(r"Kimi-K3|MiniMax-M3|DeepSeek-V3\.2|DeepSeek-V4|muse-|Inkling|rwkv|ling-3")
 TRANSLATOR = "google-translategemma-4b-it"
 # These write no calls under Jinja. With each is a template of its family that does, if any.
 WRITE_NO_CALLS = {
@@ -42,6 +40,8 @@ WRITE_NO_CALLS = {
     "google-gemma-2-2b-it": None,
     "ibm-granite-granite-3.3-2B-Instruct": None,
     "microsoft-Phi-3.5-mini-instruct": None,
+    "LFM2-8B-A1B": "LFM2.5-8B-A1B",
+    "LFM2.5-Instruct": "LFM2.5-8B-A1B",
     "Kimi-K2-Instruct": "moonshotai-Kimi-K2",
     "Kimi-K2-Thinking": "moonshotai-Kimi-K2",
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",

@@ -14,6 +14,7 @@ from specrouter.chat.formats.gpt_oss import GPT_OSS
 from specrouter.chat.formats.granite import GRANITE3
 from specrouter.chat.formats.llama3 import LLAMA3
 from specrouter.chat.formats.mistral import MISTRAL, MISTRAL_LISTED
+from specrouter.chat.formats.python_calls import LFM2, OLMO3
 from specrouter.chat.formats.qwen import QWEN, QWEN_XML
 from specrouter.chat.parser import FormatParser
 from specrouter.chat.reader import Reader
@@ -39,6 +40,8 @@ FORMATS = (
     cohere.COMMAND_R,
     cohere.COMMAND_MOE,
     cohere.COMMAND_A,
+    LFM2,
+    OLMO3,
     others.APERTUS,
     others.APRIEL,
     others.FIREFUNCTION,
