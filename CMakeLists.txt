@@ -45,7 +45,8 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   ${source}/matrix.cpp ${source}/model.cpp ${source}/pass.cpp ${source}/piecewise.cpp
   ${source}/repack.cpp ${source}/threads.cpp
   ${source}/parts/attention_plan.cpp ${source}/parts/delta_net.cpp ${source}/parts/experts.cpp
-  ${source}/parts/mlp.cpp ${source}/parts/self_attention.cpp)
+  ${source}/parts/mamba2.cpp ${source}/parts/mlp.cpp ${source}/parts/replay.cpp
+  ${source}/parts/self_attention.cpp ${source}/parts/short_convolution.cpp)
 target_compile_options(_core PRIVATE ${flags})
 target_link_libraries(_core PRIVATE Threads::Threads)
 target_link_options(_core PRIVATE ${sanitizers})

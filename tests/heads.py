@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig
 from transformers.modeling_layers import MtpModel
 from transformers.models.llama import modeling_llama as llama
 
@@ -133,7 +133,8 @@ def eagle3(folder, style="authors"):
         head.embed_tokens = table = torch.nn.Embedding(258, 64)
         written = {"speculators_model_type": "eagle3", "eagle_aux_hidden_state_layer_ids": taps}
         written |= {"norm_before_residual": True, "norm_output": True}
-        written |= {"transformer_layer_config": config.to_diff_dict()}
+        window = {"layer_types": ["sliding_attention"], "sliding_window": 7}
+        written |= {"transformer_layer_config": config.to_diff_dict() | window}
     tokens = torch.randperm(258)[:200].sort().values
     tensors = shaken(head).state_dict() | {"d2t": tokens - torch.arange(200)}
     tensors["t2d"] = torch.isin(torch.arange(258), tokens)
@@ -148,9 +149,10 @@ def eagle3(folder, style="authors"):
             normed = layer.hidden_norm(states)
             both = torch.cat([layer.input_layernorm(table(torch.tensor(text[1:end]))), normed], 1)
             angles = rotary(both, torch.arange(end - 1)[None])
-            stream = (states if by_authors else normed) + layer.self_attn(both[None], angles, None)[
-                0
-            ][0]
+            age = torch.arange(end - 1)[:, None] - torch.arange(end - 1)
+            mask = None if by_authors else ((age >= 0) & (age < 7))[None, None]
+            [attended], _ = layer.self_attn(both[None], angles, mask)
+            stream = (states if by_authors else normed) + attended
             stream = (stream + layer.mlp(layer.post_attention_layernorm(stream)))[-1:]
             states = torch.cat([states, stream if by_authors else head.norm(stream)])
         return spread(head.lm_head(head.norm(stream))[0], tokens)
@@ -202,6 +204,43 @@ def assistant(folder, family="gemma4"):
     return Made(tiny.save(target, folder / "target"), folder / "head", reference)
 
 
+def dflash(folder, style="authors"):
+    """transformers' own class. In its authors' format, here, a layer has a window."""
+    target, by_authors = tiny.family("qwen3", num_hidden_layers=4), style == "authors"
+    settings = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "sliding_window": 12}
+    settings |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    settings["layer_types"] = [
+        "sliding_attention" if by_authors else "full_attention",
+        "full_attention",
+    ]
+    own = {"target_layer_ids": [0, 2], "mask_token_id": 5, "block_size": 6}
+    config = AutoConfig.for_model("muse_glimmer_assistant", **settings, **own)
+    head = shaken(AutoModel.from_config(config))
+    if by_authors:
+        names = {
+            "encoder.fc.weight": "fc.weight",
+            "encoder.output_norm_enc.weight": "hidden_norm.weight",
+        }
+        written = settings | {"model_type": "qwen3", "architectures": ["DFlashDraftModel"]}
+        written |= {"dflash_config": own, "use_sliding_window": True, "vocab_size": 258}
+        written |= {"rms_norm_eps": config.rms_norm_eps, "max_position_embeddings": 512}
+        written |= {"rope_theta": config.rope_parameters["rope_theta"]}
+        write(folder / "head", written, {names.get(n, n): v for n, v in head.state_dict().items()})
+    else:
+        head.save_pretrained(folder / "head")
+
+    def reference(text, known):
+        states = states_of(target, text[:known])[0]
+        block = target.model.embed_tokens(torch.tensor([[text[known], *[5] * 5]]))
+        age = torch.arange(known, known + 6)[:, None] - torch.arange(known + 6)
+        masks = {"full_attention": age < 512, "sliding_attention": age < 12}
+        masks = {kind: mask[None, None] for kind, mask in masks.items()}
+        output = head(block, torch.cat([states[1], states[3]], dim=1)[None], masks)
+        return target.lm_head(output.last_hidden_state[0, min(5, len(text) - known)])
+
+    return Made(tiny.save(target, folder / "target"), folder / "head", reference)
+
+
 KINDS = {
     "mtp": mtp,
     "mtp with experts": lambda folder: mtp(folder, "qwen3_5_moe"),
@@ -209,6 +248,8 @@ KINDS = {
     "vllm's medusa on a recurrent target": lambda folder: medusa(folder, "vllm", "qwen3_5"),
     "eagle3": eagle3,
     "speculators' eagle3": lambda folder: eagle3(folder, "speculators"),
+    "dflash": dflash,
+    "transformers' dflash": lambda folder: dflash(folder, "transformers"),
     "assistant": assistant,
     "assistant of a mixture": lambda folder: assistant(folder, "gemma4_moe"),
 }

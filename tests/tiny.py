@@ -84,6 +84,10 @@ def model(kind="llama", seed=0, **changes):
     for name, weight in built.named_parameters():
         if weight.dim() == 1:  # They start all alike, which would hide a mix-up.
             weight.data += 0.2 * torch.randn_like(weight)
+        if name.endswith("_proj_bias") or (kind == "nemotron_h" and name.endswith("gate.weight")):
+            weight.data.normal_(std=0.2)
+        if kind == "gpt_oss" and name.endswith("gate_up_proj"):  # Enough to be clamped.
+            weight.data *= 3
         if kind == "gemma4_text" and "q_norm" in name:  # Its scores have no other scale.
             weight.data *= len(weight) ** -0.5
         if name.endswith("A_log"):  # A state that lasts, so that a fault in it shows.
@@ -91,6 +95,8 @@ def model(kind="llama", seed=0, **changes):
     for name, buffer in built.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.6, 1.2)
+        if name.endswith(("expert_bias", "e_score_correction_bias")):
+            buffer.normal_(std=0.2)
     return built.eval()
 
 
@@ -136,7 +142,17 @@ _LONG_ROPE = {
     "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
 }
 _GROWING = {"factor": 16.0, "original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.5}
-NATIVE_FAMILIES = {
+_GRANITE4_H = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "mamba_d_state": 32,
+    "mamba_n_heads": 8,
+    "shared_intermediate_size": 96,
+    "position_embedding_type": "nope",
+    **_GRANITE,
+}
+_NEMOTRON = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 32}
+_LFM2 = {"layer_types": ["conv", "full_attention", "conv"]}
+TRITON_FAMILIES = {
     "llama3": (
         "llama",
         {"rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
@@ -207,7 +223,63 @@ NATIVE_FAMILIES = {
         "qwen3_5_moe_text",
         {"num_experts": 5, "shared_expert_intermediate_size": 96, **_MOE, **_HYBRID},
     ),
+    "qwen3_next_moe": (
+        "qwen3_next",
+        {"num_experts": 5, "shared_expert_intermediate_size": 96, **_MOE, **_HYBRID},
+    ),
 }
+# torch cannot roll these back.
+CPU_FAMILIES = {
+    "granite4_h": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "num_experts_per_tok": 0, **_GRANITE4_H},
+    ),
+    "granite4_h_moe": (
+        "granitemoehybrid",
+        {"num_local_experts": 5, "num_experts_per_tok": 2, **_GRANITE4_H},
+    ),
+    "lfm2": ("lfm2", {"block_multiple_of": 32, **_LFM2}),
+    "lfm2_moe": ("lfm2_moe", {"num_experts": 5, "num_dense_layers": 1, **_MOE, **_LFM2}),
+    "nemotron_h": (
+        "nemotron_h",
+        {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5, "n_groups": 2, **_NEMOTRON},
+    ),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        {
+            "hybrid_override_pattern": "ME*EM",
+            "num_hidden_layers": 5,
+            "n_groups": 4,
+            "n_routed_experts": 6,
+            "moe_shared_expert_intermediate_size": 96,
+            "routed_scaling_factor": 2.5,
+            **_MOE,
+            **_NEMOTRON,
+        },
+    ),
+}
+NATIVE_FAMILIES = (
+    TRITON_FAMILIES
+    | CPU_FAMILIES
+    | {
+        "gpt_oss": (
+            "gpt_oss",
+            {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 9},
+        ),
+        "olmo2": ("olmo2", {}),
+        "olmo3": (
+            "olmo3",
+            {
+                "num_hidden_layers": 4,
+                "sliding_window": 9,
+                "rope_parameters": {
+                    "full_attention": _YARN,
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+                },
+            },
+        ),
+    }
+)
 FAMILIES = NATIVE_FAMILIES | {
     "gemma2": (
         "gemma2",
@@ -221,7 +293,6 @@ FAMILIES = NATIVE_FAMILIES | {
     "phi": ("phi", {}),
     "gpt2": ("gpt2", {"num_key_value_heads": 4}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
-    "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "head_dim": 16, "sliding_window": 9, **_MOE}),
 }
 
 

@@ -14,18 +14,20 @@ def lacking(table: Container[type[Part]], parts: Iterable[Part]) -> str | None:
     return next((f"the back end has no code for its part {name}" for name in names), None)
 
 
-def uncovered(source: Source, table: Container[type[Part]]) -> str | None:
+def uncovered(
+    source: Source, table: Container[type[Part]], activations: Container[str] = ACTIVATIONS
+) -> str | None:
     """Why the back end with this table of parts cannot run the model, if that is so."""
     architecture = source.architecture
     if why_not := architecture.gap or lacking(table, architecture.parts):
         return why_not
-    if source.quantised:
+    if source.quantised and not source.in_blocks:
         return "its checkpoint is already quantised"
     types = source.types
     if not source.in_blocks and not FLOATS.keys() >= set(types):
         return f"its weights are {' and '.join(sorted(types))}"
     for inner, head_dims, activation in (part.needs() for part in architecture.parts):
-        if activation and activation not in ACTIVATIONS:
+        if activation and activation not in activations:
             return f"its activation is {activation}"
         if architecture.width % 32 or inner % 32 or any(dim % 16 for dim in head_dims):
             return "its widths are not multiples of 32, or its heads' of 16"

@@ -9,6 +9,7 @@ from specrouter.backends.cards import Card
 from specrouter.backends.kv_plan import KvPlan, KvPlanner
 from specrouter.backends.native import support as native
 from specrouter.backends.native.compacting import compacted
+from specrouter.backends.transformers import support as on_torch
 from specrouter.backends.triton import support as triton
 from specrouter.errors import SetupError
 from specrouter.models import machine
@@ -138,13 +139,14 @@ class Layout:
     def _on(self, spec: ModelSpec, wanted: str, devices: list[str]) -> Placement:
         """How the model would run there."""
         source, preferred = self._sources[spec.model], _own_backend(wanted, devices)
-        on_torch = wanted == "torch" or self._obstacle(spec, preferred, devices)
-        backend = "torch" if on_torch else preferred
+        needs_torch = wanted == "torch" or self._obstacle(spec, preferred, devices)
+        backend = "torch" if needs_torch else preferred
         lacking = not all(self._cards.get(device, Card()).bfloat16 for device in devices)
         if lacking and spec.dtype == "auto" and source.dtype == "bfloat16":
             overflows = source.architecture.family.startswith("gemma")
             spec = replace(spec, dtype="float32" if overflows else "float16")
-        return replace(_decided(spec, source, backend), widened=self._is_widened(source, devices))
+        widened = backend == "torch" and self._is_widened(source, devices)
+        return replace(_decided(spec, source, backend), widened=widened)
 
     def _obstacle(self, spec: ModelSpec, backend: str, devices: list[str]) -> str | None:
         """Why one of our own back ends cannot run the model there, if it cannot."""
@@ -177,6 +179,10 @@ class Layout:
             placement = self._on(spec, wanted, devices)
             return placement.held_bytes + _kv_bytes(placement, _USEFUL_TOKENS)
 
+        mixers = self._sources[spec.model].architecture.mixers.values()
+        if self._gpus and (why_not := on_torch.obstacle(mixers)):  # Triton has no other mixers.
+            log.warning("%s runs on the CPU: on a GPU, %s", spec.name, why_not)
+            return ["cpu"]
         if fitting := [gpu for gpu in self._gpus if self._room[gpu] >= need([gpu])]:
             return [max(fitting, key=lambda gpu: (gpu in target_devices, self._room[gpu]))]
         useful = [gpu for gpu in self._gpus if self._room[gpu] > 0]

@@ -19,12 +19,18 @@ from specrouter.models import machine
 from specrouter.models.bridge import Bridge
 from specrouter.models.executor import PAGE_SIZE
 from specrouter.models.heads.head import Head
-from specrouter.models.heads.known import is_head, open_head, with_own_head
+from specrouter.models.heads.known import (
+    is_head,
+    open_gguf_head,
+    open_head,
+    with_head_beside,
+    with_own_head,
+)
 from specrouter.models.known_drafters import with_known_drafter
 from specrouter.models.pool import Model, Pool
 from specrouter.models.pool_file import PoolSpec
 from specrouter.models.sources.known import download_of, open_source
-from specrouter.models.sources.source import Source
+from specrouter.models.sources.source import IsHead, Source
 from specrouter.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -117,15 +123,17 @@ def _with_sources(
 ) -> tuple[PoolSpec, dict[str, Source]]:
     """The pool, with any drafters that come with its target, and each model's source."""
     if is_head(target_model := spec.target.model):
-        raise SetupError(
-            f"{target_model} is a head; give it as --draft, with the model that it was made for"
-        )
+        raise IsHead(target_model)
     sources = {target_model: (target := open_model(target_model))}
     for name in (drafter.model for drafter in spec.drafters if drafter.model not in sources):
-        sources[name] = open_head(name, target) if is_head(name) else open_model(name)
+        try:
+            sources[name] = open_head(name, target) if is_head(name) else open_model(name)
+        except IsHead:
+            sources[name] = open_gguf_head(name, target)
     spec, known = with_known_drafter(spec, target, memo, packed_bits())
     spec, within = with_own_head(spec, target)
-    return spec, sources | known | within
+    spec, beside = with_head_beside(spec, target)
+    return spec, sources | known | within | beside
 
 
 def _free_memory(spec: PoolSpec, backend: str) -> dict[str, int]:

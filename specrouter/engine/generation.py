@@ -145,7 +145,8 @@ class Generation:
                 self.history.observe(profile.kind(verdict.drafter), pair, verdict.outcomes)
                 if verdict.divergences:
                     self.history.kl.append(fmean(d.kl for d in verdict.divergences))
-            pair.observe(verdict.offered, verdict.outcomes, verdict.divergences)
+            key = verdict.drafter, verdict.verifier, self.band
+            profile.observe(*key, verdict.offered, verdict.outcomes, verdict.divergences)
             if verdict.rescue:
                 pair.observe_runners_up(*verdict.rescue)
 

@@ -11,6 +11,7 @@ from specrouter.models.bridge import Bridge
 from specrouter.models.executor import KvBytes, PageMemory
 from specrouter.models.local_limits import LocalLimits
 from specrouter.models.pool import Pool
+from specrouter.models.turns import tokens_after_system
 
 
 class KvCache:
@@ -36,6 +37,8 @@ class KvCache:
         cache = cls(pool.kv_owners, pool.pages, pool.local_limits)
         cache.heads, cache.bridges = pool.heads, pool.bridges
         cache.contexts = {name: model.context for name, model in pool.models.items()}
+        if (local := cache.local.get(pool.target)) and local.limits.states:
+            local.after_system = tokens_after_system(pool.tokenizer)
         return cache
 
     def extend_to_disk(self, kv: KvBytes, folder: Folder) -> None:

@@ -179,7 +179,8 @@ class HeadPlacement(Placement):
         return self._bytes(self._multiplied) + table * self._weight_bytes
 
     def memory_bytes(self, capacity: Capacity) -> int:
-        return PAGE_SIZE * capacity.pages * (self.kv_bytes + 2 * self.source.state_width)
+        kept = sum(map(self._kept_bytes, self.mixers))  # Even under a window, for every position.
+        return PAGE_SIZE * capacity.pages * (kept + 2 * self.source.state_width)
 
     @property
     def _multiplied(self) -> float:

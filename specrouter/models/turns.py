@@ -45,6 +45,15 @@ class Turns(NamedTuple):
         return start + re.sub(pattern, lambda mark: marks[mark[0]], text)
 
 
+def tokens_after_system(tokenizer: Tokenizer) -> list[int]:
+    """Those that lead from a system text to the user's, but for any that could merge with either.
+    Empty if the template has no marker there."""
+    turns = Turns.of(tokenizer)
+    tokens = tokenizer.encode(turns.after_system, add_special_tokens=False) if turns else []
+    markers = [place for place, token in enumerate(tokens) if token in tokenizer.added]
+    return tokens[markers[0] : max(markers[-1] + 1, len(tokens) - 1)] if markers else []
+
+
 def _around(tokenizer: Tokenizer, *roles: str) -> list[str]:
     """Empty if the template does not take these roles."""
     try:

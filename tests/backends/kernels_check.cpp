@@ -103,10 +103,10 @@ void check_attention(const Kernels& kernels, KvType type, double tolerance) {
   for (const Query& query : queries) {
     float out[kDim], alone[kDim];
     int chunks = (query.end - 1) / kChunk - query.begin / kChunk + 1;
-    kernels.merge(query.partials, chunks, kDim, out);
+    kernels.merge(query.partials, chunks, kDim, -INFINITY, out);
     a.queries = &query, a.count = 1;
     kernels.attend(a);
-    kernels.merge(query.partials, chunks, kDim, alone);
+    kernels.merge(query.partials, chunks, kDim, -INFINITY, alone);
     expect(!std::memcmp(out, alone, sizeof out), "a query's bits", query.begin);
     double mixed[kDim] = {}, total = 0;
     for (int p = query.begin; p < query.end; ++p) {

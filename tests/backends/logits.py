@@ -44,7 +44,7 @@ def as_kept(built, tokens):
 
     built = copy.deepcopy(built).float()
     for name, module in built.named_modules():
-        if name.endswith(("in_proj_qkv", "in_proj_a", "in_proj_b")):
+        if name.endswith(("in_proj_qkv", "in_proj_a", "in_proj_b", "in_proj_qkvz", "in_proj_ba")):
             module.register_forward_hook(lambda _, __, out: out.half().float())
     with torch.inference_mode():
         cache = Rounding(config=built.config)

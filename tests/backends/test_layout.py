@@ -13,6 +13,7 @@ from specrouter.models import machine
 from specrouter.models.pool_file import ModelSpec, PoolSpec
 from specrouter.models.sources.safetensors import Safetensors
 from specrouter.models.sources.source import Tensor
+from tests import tiny
 
 GB = 10**9
 SHAPES = {"1b": (2048, 8192, 16, 32), "8b": (4096, 14336, 32, 32), "70b": (8192, 28672, 80, 64)}
@@ -161,3 +162,15 @@ def test_a_spread_model_gets_layers_by_its_shares_and_everything_has_a_place(che
     second = [name for name, device in places.items() if device == "cuda:1"]
     assert second == [f"model.layers.{index}" for index in range(20, 32)]
     assert placement.shares["cuda:1"] == pytest.approx(12 * 0.218 / 8.03, abs=0.02)
+
+
+def test_a_model_that_torch_cannot_roll_back_stays_on_the_cpu(tmp_path, caplog):
+    sources = {
+        n: Safetensors(str(tiny.save(tiny.family(n), tmp_path / n))) for n in ("lfm2", "olmo2")
+    }
+    placed = {name: lay_out(sources, [80], name).placements[0] for name in sources}
+    assert [f"{p.spec.backend} {p.device}" for p in placed.values()] == [
+        "native cpu",
+        "torch cuda:0",
+    ]
+    assert "lfm2 runs on the CPU: on a GPU, " in caplog.text and "ShortConvolution" in caplog.text

@@ -72,11 +72,20 @@ ODD_PARTS = {  # Each applies to the families that have that setting.
         "linear_value_head_dim": 80,
         "num_experts": 37,
         "num_local_experts": 37,
+        "n_routed_experts": 37,
+        "mamba_n_heads": 4,
+        "mamba_head_dim": 80,
+        "ssm_state_size": 48,
         "num_experts_per_tok": 7,
         "sliding_window": 33,
         "norm_topk_prob": False,
     },
-    "single": {"linear_num_key_heads": 6, "num_experts_per_tok": 1, "sliding_window": 2},
+    "single": {
+        "mamba_n_heads": 12,
+        "linear_num_key_heads": 6,
+        "num_experts_per_tok": 1,
+        "sliding_window": 2,
+    },
 }
 
 

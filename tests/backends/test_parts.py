@@ -90,7 +90,7 @@ def test_a_model_of_such_layers_is_drafted_for_by_its_first_ones(halved, tmp_pat
 
 @pytest.mark.parametrize("normalised", [False, True])
 def test_a_router_may_be_a_sigmoid(tmp_path, monkeypatch, normalised):
-    """GLM-4.5's is, when it has one group of experts and no bias."""
+    """GLM-4.5's is, when it has one group of experts."""
     settings = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     model = tiny.model("glm4_moe", first_k_dense_replace=0, norm_topk_prob=normalised, **settings)
     tiny.save(model, tmp_path)
@@ -98,6 +98,8 @@ def test_a_router_may_be_a_sigmoid(tmp_path, monkeypatch, normalised):
     def source_with(kind):
         def complete(outline, config):
             experts = kind(GatedMlp("mlp.experts", 32, "silu"), "mlp.gate", 6, 2, normalised)
+            if kind is SigmoidExperts:
+                experts = replace(experts, preferences="mlp.gate.e_score_correction_bias")
             shared = GatedMlp("mlp.shared_experts", 32, "silu")
             layers = (llama.layer(m, experts, shared) for m in llama.mixers(outline, config))
             return llama.with_layers(outline, config, layers)

@@ -35,7 +35,7 @@ def generated(model, prompt=TOKENS):
     ].tolist()
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if name not in tiny.CPU_FAMILIES])
 def test_each_family_gives_transformers_logits_and_its_greedy_text(tmp_path, name):
     model = tiny.family(name)
     drafts = [tiny.save(tiny.blurred(model, 0.05, seed), tmp_path / f"d{seed}") for seed in (1, 2)]
@@ -121,7 +121,7 @@ def test_a_model_under_accelerates_hooks_runs(folder, tmp_path, monkeypatch):
     [
         ("mamba", {}),
         ("mamba2", {}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("bamba", {}),
         ("jamba", {}),
     ],
 )

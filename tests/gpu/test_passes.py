@@ -27,7 +27,7 @@ FEW = {
     "qwen3_5": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "qwen3_5_moe": {"num_hidden_layers": 1, "layer_types": ["linear_attention"]},
 }
-FEW["gemma4_moe"] = FEW["gemma3"]
+FEW["gemma4_moe"], FEW["qwen3_next_moe"] = FEW["gemma3"], FEW["qwen3_5_moe"]
 
 
 def few_layers(name, **changes):
@@ -45,7 +45,7 @@ def short(tmp_path_factory):
     return tiny.save(model, tmp_path_factory.mktemp("short") / "m")
 
 
-@pytest.mark.parametrize("name", tiny.NATIVE_FAMILIES)
+@pytest.mark.parametrize("name", tiny.TRITON_FAMILIES)
 def test_each_family_gives_transformers_logits(tmp_path, name):
     tokens = TOKENS * (3 if name == "mistral3" else 1)  # Its queries grow from position 32.
     model = few_layers(name)

@@ -27,7 +27,7 @@ def pool_of(folder, name, **options):
     return open_pool(read_pool(folder / "tiny.toml"), **options)
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_moe", "gemma4", "mistral"])
+@pytest.fixture(scope="module", params=["qwen3_5_moe", "nemotron_h", "lfm2", "gemma4", "mistral"])
 def pool(request, tmp_path_factory):
     pool = pool_of(tmp_path_factory.mktemp("near"), request.param)
     assert pool.local_limits.keys() == {"big", "near", "far", "twin"}
@@ -120,6 +120,25 @@ def test_a_common_beginning_is_shared_from_its_third_use_at_the_latest(pool):
         assert tokens == plainly(pool, prompt, 3)
     assert rows == 300 - 192 + 2
     assert run(bench, prompt, 3, scope="another key")[1] == 302
+
+
+def test_the_second_chat_with_a_system_text_does_not_compute_it_again(pool):
+    bench, system = tiny.Bench(pool, max_requests=4), "Be brief. " * 30
+    for question in ("Who " * 30, "Why " * 30):
+        chat = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+        prompt = pool.tokenizer.encode_chat(chat)
+        tokens, rows = run(bench, prompt, 3)
+        assert tokens == plainly(pool, prompt, 3)
+    assert rows <= len(prompt) - len(system) + 2
+
+
+def test_the_second_prompt_with_a_long_beginning_computes_at_most_an_interval_of_it(pool):
+    bench = tiny.Bench(pool, max_requests=4)
+    for start in (0, 100):
+        prompt = PROMPT[:600] + PROMPT[start : start + 100]
+        tokens, rows = run(bench, prompt, 3)
+        assert tokens == plainly(pool, prompt, 3)
+    assert rows <= 700 - 512 + 2
 
 
 def test_choices_compute_their_prompt_once(pool):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from specrouter import SetupError
 from specrouter.backends import layout
@@ -21,6 +22,7 @@ CHANGES = {
     "qwen2": {"use_sliding_window": False, "vocab_size": 260},
     "qwen3_5": {"vocab_size": 260},
     "qwen3_5_moe": {"vocab_size": 260},
+    "qwen3_next_moe": {"vocab_size": 260},
     "mistral": {"sliding_window": None},
 }
 
@@ -28,9 +30,10 @@ CHANGES = {
 def save_as_published(name, folder):
     tiny.save(tiny.family(name, **CHANGES.get(name, {})), folder)
     config = json.loads((folder / "config.json").read_text())
-    if name == "granite4":
-        config["layer_types"] = ["attention"] * 3
-    if name.startswith("qwen3_5"):  # One more layer, which predicts a further token.
+    if name.startswith("granite4"):
+        kinds = config["layer_types"]
+        config["layer_types"] = ["mamba" if "linear" in kind else "attention" for kind in kinds]
+    if name.startswith(("qwen3_5", "qwen3_next")):  # One more layer predicts a further token.
         config["mtp_num_hidden_layers"] = 1
         weights = load_file(folder / "model.safetensors")
         layer = {n.partition("layers.1.")[2]: w for n, w in weights.items() if "layers.1." in n}
@@ -69,6 +72,25 @@ def save_as_nvfp4(name, folder, widened):
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
 
 
+def save_as_mxfp4(folder, widened):
+    """Its experts get random weights in the form that OpenAI publishes."""
+    for each in (folder, widened):
+        tiny.save(tiny.family("gpt_oss"), each)
+    stored = load_file(folder / "model.safetensors")
+    plain = dict(stored)
+    for key in [key for key in stored if key.endswith("_proj")]:
+        count, inputs, outputs = stored.pop(key).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8)
+        stored |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+        plain[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(stored, folder / "model.safetensors")
+    save_file(plain, widened / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     source, root = llama_cpp.folder(), tmp_path_factory.mktemp("converted")
@@ -76,6 +98,7 @@ def converted(tmp_path_factory):
         save_as_published(name, root / name)
     for name in NVFP4:
         save_as_nvfp4(name, root / f"{name}_nvfp4", root / f"{name}_nvfp4" / "widened")
+    save_as_mxfp4(root / "gpt_oss_mxfp4", root / "gpt_oss_mxfp4" / "widened")
     script = Path(__file__).with_name("convert.py")
     command = [sys.executable, script, source, *root.iterdir()]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -88,8 +111,11 @@ def logits_of(model, backend, **options):
     return pool.models[pool.target].forward([tiny.span(TOKENS, 0, 150, PAGES)])
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("name", tiny.NATIVE_FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "native") for name in tiny.NATIVE_FAMILIES]
+    + [(name, "torch") for name in tiny.NATIVE_FAMILIES if name not in tiny.CPU_FAMILIES],
+)
 def test_a_converted_file_gives_the_logits_of_its_safetensors(converted, name, backend):
     expected = logits_of(converted / name, backend)
     for file in ("apart.gguf", "joined.gguf"):
@@ -110,7 +136,22 @@ def test_converted_nvfp4_weights_are_multiplied_by_their_separate_scales(convert
         assert error(logits, exact) < 0.1
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_gpt_oss_keeps_its_mxfp4_experts_small_in_both_formats(converted):
+    folder = converted / "gpt_oss_mxfp4"
+    widened = tiny.pool_of(folder / "widened").source
+    for model in (folder, folder / "apart.gguf"):
+        pool = tiny.pool_of(model)
+        placement, name = pool.models[pool.target].placement, "model.layers.1.mlp.experts.2.up_proj"
+        assert (pool.promise, pool.source.tensor(f"{name}.weight").dtype) == ("bitwise", "MXFP4")
+        assert placement.held_bytes < 4 * widened.parameters - 3 * widened.expert_parameters
+        for key in widened.tensors:
+            np.testing.assert_array_equal(pool.source.floats(key), widened.floats(key))
+    assert_same_logits(folder, folder / "apart.gguf")
+    # transformers unpacks the blocks by itself.
+    assert error(logits_of(folder, "torch"), logits_of(folder / "widened", "torch"), 0.5) < 0.1
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen3_next_moe"])
 def test_a_converted_prediction_layer_drafts_as_its_safetensors_do(converted, name, monkeypatch):
     monkeypatch.setitem(layout._INSTEAD["native"], "auto", "none")  # Rounding would blur them.
 

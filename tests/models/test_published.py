@@ -165,7 +165,7 @@ def test_longrope_takes_its_long_factors_when_its_long_context_is_asked_for(tmp_
         ("bert", {}, "a bert model, which does not continue a text"),
         ("vit", {}, "a vit model, which does not continue a text"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "does not continue a text"),
-        ("granitemoehybrid", {}, "whose recurrent state cannot be rolled back"),
+        ("jamba", {}, "whose recurrent state cannot be rolled back"),
         ("bloom", {}, "cannot page the attention of bloom"),
         ("llama", {"model_type": "newer"}, "is of the unknown type 'newer'; upgrade"),
         (

@@ -21,7 +21,9 @@ from specrouter.intake.checks import build_request
 from specrouter.kv.transcript import Transcript
 from specrouter.library import SpecRouter
 from specrouter.models.arrays import NEVER
+from specrouter.models.heads.dflash import DFlash
 from specrouter.models.pool_file import ModelSpec, PoolSpec, read_pool
+from specrouter.profiling.calibration import measure_latencies
 from specrouter.speculation.driver import Call
 from tests import heads, tiny
 from tests.speculation.exactness import assert_identical
@@ -124,6 +126,17 @@ def test_drafts_are_the_references_on_torch(made, kind, monkeypatch):
     assert_drafts_as(made(kind).reference, seen)
 
 
+def test_dflash_fills_one_block_for_each_draft_and_none_while_it_catches_up(made, monkeypatch):
+    pool, filled, fill = pool_of(made("dflash")), [], DFlash._fill
+    monkeypatch.setattr(DFlash, "_fill", lambda *given: filled.append(1) or fill(*given))
+    bench, pin = tiny.Bench(pool), {"chain": ["head", "big"], "lengths": [4]}
+    [output] = bench.run(build_request(pool, "abc" * 50, max_tokens=30, speculation=pin, **HOT))
+    assert len(filled) == output.metrics.accepted.total() < len(bench.rows("head"))
+    del filled[:]
+    measure_latencies(pool)
+    assert len(filled) == 1
+
+
 def test_the_comparison_catches_states_from_the_wrong_position(made, monkeypatch):
     pool, reference = pool_of(made("eagle3")), made("eagle3").reference
     seen, pin = watch(pool, monkeypatch), {"chain": ["head", "big"], "lengths": [2]}
@@ -173,6 +186,7 @@ def test_a_head_is_probed_and_planned_but_only_at_the_start_of_a_chain(made, kin
     assert {pair[1] for pair in bench.profile.pairs if pair[0] == head} == {"int4", "big"}
     assert 0.2 < bench.profile.pairs[head, "big", 1.5].acceptance.value < 0.9
     assert np.median(errors(made(kind).reference, seen)) < 0.6  # It is rounded to six bits.
+    assert {len(text) - 1 - known for text, known, _ in seen} >= {0, 1, 2}  # Its own guesses too.
     bench.assert_no_leak()
 
 

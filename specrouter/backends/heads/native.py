@@ -34,9 +34,17 @@ class NativePieces:
             (layer, id(part)): PARTS[type(part)](part, tensors, self._weights, layer)
             for layer, part, tensors in head.lowered_parts()
         }
-        stores = make_stores(shape, capacity, placement.kv_dtype) if head.has_kv else target.stores
+        self.scratch_pages = range(capacity.pages, capacity.pages + head.scratch_pages)
+        own = Capacity(self.scratch_pages.stop, self.scratch_pages.stop, 0)
+        stores = make_stores(shape, own, placement.kv_dtype) if head.has_kv else target.stores
         self._core = _core.Piecewise(
-            theirs.cpu, stores, make_ropes(shape), shape.norm_epsilon, head.earliest, head.lead
+            theirs.cpu,
+            stores,
+            make_ropes(shape),
+            shape.norm_epsilon,
+            head.earliest,
+            head.lead,
+            head.sees_ahead,
         )
         self._tensor = cache(head.floats)
         stored = np.zeros((capacity.pages * PAGE_SIZE, head.state_width), np.uint16)

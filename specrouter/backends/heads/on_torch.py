@@ -28,7 +28,8 @@ class TorchPieces:
         head, device = placement.source, torch.device(placement.device)
         self._head, self._target, self._device = head, target, device
         self._dtype = getattr(torch, placement.spec.dtype)
-        self._store = KvStore(capacity.pages)
+        self.scratch_pages = range(capacity.pages, capacity.pages + head.scratch_pages)
+        self._store = KvStore(self.scratch_pages.stop)
         self._tensors = {
             name: torch.from_numpy(head.floats(name)).to(
                 device, self._dtype if len(tensor.shape) > 1 else torch.float32
@@ -66,7 +67,7 @@ class TorchPieces:
         return self._target.model.get_output_embeddings()(rows.to(self._dtype)).float()
 
     def part(self, layer: int, part: Part, rows: Array, spans: Sequence[Span]) -> Array:
-        return _PARTS[type(part)](self, part, self._parts[layer, id(part)], rows, spans)
+        return _PARTS[type(part)](self, part, self._parts[layer, id(part)], rows, spans, layer)
 
     def _project(self, tensors: Tensors, rows: Array) -> Array:
         return torch.cat([self.multiply(module, rows) for module in tensors.inputs], dim=-1)
@@ -88,7 +89,7 @@ class TorchPieces:
         return result
 
     def _attention(
-        self, part: Attention, tensors: Tensors, rows: Array, spans: Sequence[Span]
+        self, part: Attention, tensors: Tensors, rows: Array, spans: Sequence[Span], layer: int
     ) -> Array:
         dim, norms = part.head_dim, tensors.vectors
         projected = self._project(tensors, rows).unflatten(1, (-1, dim))
@@ -100,12 +101,17 @@ class TorchPieces:
             keys, values = made.chunk(2, dim=1)
             keys = self._turned(part, norms["key_norm"], keys, positions)
             both = torch.cat([keys, values], dim=-1).to(self._dtype)
-            stored = self._store.layer(0, part.kv_heads, both.shape[-1], both)
+            stored = self._store.layer(layer, part.kv_heads, both.shape[-1], both)
+            for span in (span for span in spans if span.fork >= 0):
+                by_page = stored[:, :-1].unflatten(1, (-1, PAGE_SIZE))
+                by_page[:, span.slots[0] // PAGE_SIZE] = by_page[:, span.fork]
             stored[:, [slot for span in spans for slot in span.slots]] = both.transpose(0, 1)
         else:
             memory = self._target.memory
             stored = (memory.local if part.is_local else memory.global_).layers[part.reads]
 
+        if not any(span.wanted for span in spans):
+            return rows[:0]
         results, end = [], 0
         for span in spans:
             wanted = slice((end := end + len(span.tokens)) - span.wanted, end)
@@ -116,11 +122,11 @@ class TorchPieces:
     def _attend(self, part: Attention, queries: Array, stored: Array, span: Span) -> Array:
         """For the span's wanted rows: [row][head][dim]."""
         last = torch.tensor(span.positions[-span.wanted :])[:, None]
-        first = (
-            (last + 1 - part.window).clamp(min=0)
-            if part.window
-            else last.clamp(max=self._head.earliest)
-        )
+        first = last.clamp(max=self._head.earliest)
+        if part.window:
+            first = first.maximum(last + 1 - part.window)
+        if self._head.sees_ahead:
+            last = torch.full_like(last, span.positions[-1])
         seen = torch.arange(int(first.min()), int(last.max()) + 1)
         pages = torch.tensor(span.local.pages if part.is_local and span.local else span.pages)
         slots = pages[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE

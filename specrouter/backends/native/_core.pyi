@@ -85,6 +85,8 @@ class Matrix:
 class Activation(enum.Enum):
     silu = 0
     gelu = 1
+    clamped = 3
+    squared = 4
 
 class SelfAttention:
     def __init__(
@@ -104,6 +106,7 @@ class SelfAttention:
         query_norm: Vector,
         key_norm: Vector,
         value_norm: Vector,
+        sinks: Vector,
         growth: float,
         period: int,
     ) -> None: ...
@@ -126,6 +129,30 @@ class DeltaNet:
         tiled: bool,
     ) -> None: ...
 
+class Mamba2:
+    def __init__(
+        self,
+        *,
+        input: Matrix,
+        output: Matrix,
+        groups: int,
+        heads: int,
+        key_dim: int,
+        dim: int,
+        layer: int,
+        convolution: Vector,
+        biases: Vector,
+        decays: Vector,
+        step_biases: Vector,
+        skips: Vector,
+        norm: Vector,
+    ) -> None: ...
+
+class ShortConvolution:
+    def __init__(
+        self, *, input: Matrix, output: Matrix, layer: int, convolution: Vector, biases: Vector
+    ) -> None: ...
+
 class Mlp:
     def __init__(
         self, gate_up: list[Matrix], down: Matrix, activation: Activation, gated: bool, /
@@ -142,6 +169,7 @@ class Experts:
         router_norm: Vector,
         experts: list[Mlp],
         scales: Vector,
+        preferences: Vector,
         scoring: Scoring,
         chosen: int,
         normalised: bool,
@@ -209,6 +237,7 @@ class Piecewise:
         epsilon: float,
         earliest: int,
         lead: int,
+        sees_ahead: bool,
         /,
     ) -> None: ...
     def attend(self, part: SelfAttention, inputs: _Rows, spans: Sequence[Span], /) -> _Rows: ...

@@ -22,7 +22,7 @@ def compacted(placement: Placement, wished: float, needed: float) -> Placement:
     source, packed = placement.source, placement.packed_bits
     groups = defaultdict[tuple[str, bool, str], list[str]](list)  # Their tensors must be alike.
     for name, tensor in source.tensors.items():
-        if len(tensor.shape) == 2 and packed.get(tensor.dtype, 0) > tensor.bits:
+        if len(tensor.shape) == 2 and packed.get(tensor.dtype, 0) > tensor.bits > 0:
             layer = re.match(r"model\.layers\.\d+", name)
             groups[layer[0] if layer else name, ".experts." in name, tensor.dtype].append(name)
 

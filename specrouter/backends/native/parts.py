@@ -3,14 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-from specrouter.backends.coverage import ACTIVATIONS
+import numpy as np
+
+from specrouter.backends import coverage
 from specrouter.backends.native import _core
 from specrouter.backends.native.weights import Weights
-from specrouter.models.parts.attention import Attention
+from specrouter.models.parts.attention import Attention, JointlyNormedAttention, SinkAttention
 from specrouter.models.parts.delta_net import DeltaNet
-from specrouter.models.parts.feed_forward import Experts, GatedMlp, LayerInput, SigmoidExperts
+from specrouter.models.parts.feed_forward import (
+    Experts,
+    GatedMlp,
+    LayerInput,
+    SigmoidExperts,
+    UngatedMlp,
+)
+from specrouter.models.parts.mamba2 import Mamba2
 from specrouter.models.parts.part import Part
+from specrouter.models.parts.short_convolution import ShortConvolution
 from specrouter.models.parts.tensors import Tensors
+
+ACTIVATIONS = coverage.ACTIVATIONS | {"clamped silu": "clamped", "ungated relu2": "squared"}
 
 
 def _attention(part: Attention, tensors: Tensors, weights: Weights, layer: int) -> object:
@@ -28,7 +40,7 @@ def _attention(part: Attention, tensors: Tensors, weights: Weights, layer: int) 
         gated=part.gated,
         growth=part.growth,
         period=part.period,
-        **tensors.vectors,
+        **{"sinks": np.empty(0, np.float32), **tensors.vectors},
     )
 
 
@@ -46,6 +58,24 @@ def _delta_net(part: DeltaNet, tensors: Tensors, weights: Weights, layer: int) -
     )
 
 
+def _mamba2(part: Mamba2, tensors: Tensors, weights: Weights, layer: int) -> object:
+    return _core.Mamba2(
+        input=weights.matrix(*tensors.inputs),
+        output=weights.matrix(tensors.output),
+        groups=part.groups,
+        heads=part.heads,
+        key_dim=part.key_dim,
+        dim=part.value_dim,
+        layer=layer,
+        **tensors.vectors,
+    )
+
+
+def _convolution(part: ShortConvolution, tensors: Tensors, weights: Weights, layer: int) -> object:
+    first, last = weights.matrix(*tensors.inputs), weights.matrix(tensors.output)
+    return _core.ShortConvolution(input=first, output=last, layer=layer, **tensors.vectors)
+
+
 def _mlp(part: GatedMlp, tensors: Tensors, weights: Weights, layer: int) -> _core.Mlp:
     inputs = weights.stack(*tensors.inputs, *filter(None, [tensors.gate]))
     return _core.Mlp(inputs, weights.matrix(tensors.output), _activation(part), bool(part.gate))
@@ -57,6 +87,7 @@ def _experts(part: Experts, tensors: Tensors, weights: Weights, layer: int) -> o
         tensors.vectors["router_norm"],
         [_mlp(part.each, expert, weights, layer) for expert in tensors.experts],
         tensors.vectors["scales"],
+        tensors.vectors.get("preferences", np.zeros(part.count, np.float32)),
         _core.Scoring[part.scoring],
         part.chosen,
         part.normalised,
@@ -69,13 +100,18 @@ def _layer_input(part: LayerInput, tensors: Tensors, weights: Weights, layer: in
 
 
 def _activation(part: GatedMlp | LayerInput) -> _core.Activation:
-    return _core.Activation[ACTIVATIONS[part.activation]]
+    return _core.Activation[ACTIVATIONS[part.needs().activation]]
 
 
 PARTS: dict[type[Part], Callable[[Any, Tensors, Weights, int], object]] = {
     Attention: _attention,
+    JointlyNormedAttention: _attention,
+    SinkAttention: _attention,
     DeltaNet: _delta_net,
+    Mamba2: _mamba2,
+    ShortConvolution: _convolution,
     GatedMlp: _mlp,
+    UngatedMlp: _mlp,
     Experts: _experts,
     SigmoidExperts: _experts,
     LayerInput: _layer_input,

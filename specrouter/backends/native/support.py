@@ -25,9 +25,9 @@ def obstacle(source: Source, dtype: str = "auto") -> str | None:
     """Why it cannot run this one, if it cannot."""
     if not is_built():
         return "the C++ extension is missing (install a C++20 compiler, then SpecRouter again)"
-    from specrouter.backends.native.parts import PARTS
+    from specrouter.backends.native.parts import ACTIVATIONS, PARTS
 
-    if why_not := uncovered(source, PARTS):
+    if why_not := uncovered(source, PARTS, ACTIVATIONS):
         return why_not
     if dtype != "auto" and [dtype] != [FLOATS.get(each) for each in source.types]:
         return f"its weights are not stored as {dtype}"

@@ -21,8 +21,7 @@ def paged_delta_net(
     _global, batch, memory, mixers, _attend = paging()
     net, stream = mixers[module.layer_idx], hidden_states[0]
     assert isinstance(net, DeltaNet)
-    gates = torch.cat([module.in_proj_b(stream), module.in_proj_a(stream)], dim=-1)
-    channels = module.in_proj_qkv(stream)
+    channels, scales, gates = _project(module, stream)
     [kept] = memory.local.write(
         module.layer_idx, batch.on(stream.device), channels[None], gates[None]
     )
@@ -48,8 +47,20 @@ def paged_delta_net(
                 matrices[local.into], tails[local.into] = state, rows[end : end + len(tail)]
         mixed.append(torch.cat(results, dim=1)[:, len(slots) :].transpose(0, 1))
     heads = torch.cat(mixed).to(stream.dtype).reshape(-1, net.value_dim)
-    gated = module.norm(heads, module.in_proj_z(stream).reshape(heads.shape))
+    gated = module.norm(heads, scales.reshape(heads.shape))
     return module.out_proj(gated.reshape(1, len(stream), -1))
+
+
+def _project(module: Any, stream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The convolution's channels, the outputs' gates, and the heads' rates and decays."""
+    if hasattr(module, "in_proj_qkvz"):  # Qwen3-Next
+        joined = module.in_proj_qkvz(stream[None]), module.in_proj_ba(stream[None])
+        *three, scales, b, a = (
+            x[0].flatten(1) for x in module.fix_query_key_value_ordering(*joined)
+        )
+        return torch.cat(three, dim=-1), scales, torch.cat([b, a], dim=-1)
+    gates = torch.cat([module.in_proj_b(stream), module.in_proj_a(stream)], dim=-1)
+    return module.in_proj_qkv(stream), module.in_proj_z(stream), gates
 
 
 def _terms(module: Any, net: DeltaNet, rows: torch.Tensor) -> list[torch.Tensor]:

@@ -9,16 +9,14 @@ import torch
 
 from specrouter.backends import load_checks
 from specrouter.backends.batch import Batch, Form, Terms, batches_of
-from specrouter.backends.coverage import lacking
 from specrouter.backends.graphs import Graphs, Recorder, cuda_recorder
 from specrouter.backends.heads.states import States
 from specrouter.backends.kv_store import KvMemory
-from specrouter.backends.transformers import attention
+from specrouter.backends.transformers import attention, support
 from specrouter.backends.transformers.delta_net import paged_delta_net
 from specrouter.backends.transformers.loading import layers_of, load_model
 from specrouter.errors import SetupError, first_line
 from specrouter.models.executor import Array, Span
-from specrouter.models.parts.attention import Attention
 from specrouter.models.parts.delta_net import DeltaNet
 from specrouter.models.parts.part import Part
 from specrouter.models.placement import Placement
@@ -27,9 +25,9 @@ log = logging.getLogger(__name__)
 
 _MOST_ROWS = 128  # In a graph, which keeps logits for each.
 _MOST_EXPERT_ROWS = 2  # In a graph, transformers may copy an expert's weights for each row.
-# What replaces the forward pass of each mixer's module. transformers itself runs all other parts,
-# and calls ours for attention through its own interface.
-_MIXERS: dict[type[Part], Callable[..., Any] | None] = {Attention: None, DeltaNet: paged_delta_net}
+# What replaces the forward pass of a mixer's module. transformers calls ours for attention through
+# its own interface.
+_FORWARDS: dict[type[Part], Callable[..., Any]] = {DeltaNet: paged_delta_net}
 
 
 def attend_in_tiles(
@@ -61,13 +59,13 @@ class TorchExecutor:
         self._mixers = source.architecture.mixers
         self._form = Form(_MOST_ROWS, memory.spares(bool(placement.limits)))
         try:
-            if why_not := lacking(_MIXERS, placement.mixers):
+            if why_not := support.obstacle(placement.mixers):
                 raise ValueError(why_not)
             self.model = load_model(placement)
             self._input_device = self.model.get_input_embeddings().weight.device
             stock = load_checks.stock_logits(self.model, source)
             self.model.set_attn_implementation(attention.NAME)
-            forwards = {mixer.module: _MIXERS[type(mixer)] for mixer in placement.mixers}
+            forwards = {mixer.module: _FORWARDS.get(type(mixer)) for mixer in placement.mixers}
             for path, module in self.model.named_modules():
                 if forward := forwards.get(path.rpartition(".")[2]):
                     vars(module)["forward"] = partial(forward, module)

@@ -1,30 +1,29 @@
 """A stock transformers model that reads each weight from its file as needed, and keeps none."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
 
 from specrouter.models.executor import Array
-from specrouter.models.sources.source import Source
+from specrouter.models.sources.joined import pieces_of
+from specrouter.models.sources.source import Rounding, Source, unrounded, usual_name
 
 _CHUNK = 1 << 20  # Weights widened at a time. They then stay in the CPU's cache.
 
 
-Rounding = Callable[[str, Array], Array]  # Some rows of that module's matrix, as it is held.
-
-
-def streaming_model(source: Source, rounding: Rounding = lambda _, rows: rows) -> Any:
+def streaming_model(source: Source, rounding: Rounding = unrounded) -> Any:
     with init_empty_weights(include_buffers=False):
         plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
         config = copy.deepcopy(source.config)
         model = AutoModelForCausalLM.from_config(config, dtype="float32", **plain).eval()
-    for path, module in model.named_modules():
+    for theirs, module in model.named_modules():
+        path = usual_name(theirs)
         matrix, streamed = (
             f"{path}.weight",
             isinstance(module, torch.nn.Linear | torch.nn.Embedding),
@@ -37,7 +36,10 @@ def streaming_model(source: Source, rounding: Rounding = lambda _, rows: rows) -
         for name, _ in list(module.named_parameters(recurse=False)):
             delattr(module, name)
             setattr(module, name, _parameter(source, rounding, path, name, streamed))
-        if isinstance(module, torch.nn.Linear):
+        if isinstance(module, torch.nn.Linear) and matrix not in source.tensors:
+            pieces = pieces_of(config, matrix, module.out_features) or {matrix: np.arange(0)}
+            vars(module)["forward"] = partial(_multiply_pieces, source, rounding, pieces)
+        elif isinstance(module, torch.nn.Linear):
             vars(module)["forward"] = partial(_multiply, source, rounding, matrix, module.bias)
         elif isinstance(module, torch.nn.Embedding):
             scale = getattr(module, "embed_scale", 1)
@@ -52,10 +54,7 @@ class _Experts:
     name: str
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        weights = self.source.expert(self.name, int(index))
-        # An expert's matrices are all held alike, so one of them names the rest.
-        module = f"{self.name.rpartition('.')[0]}.{int(index)}.down_proj"
-        return torch.from_numpy(self.rounding(module, weights))
+        return torch.from_numpy(self.source.expert(self.name, int(index), self.rounding))
 
 
 def _parameter(source: Source, rounding: Rounding, path: str, name: str, streamed: bool) -> Any:
@@ -75,6 +74,13 @@ def _multiply(
     held = (rounding(name.removesuffix(".weight"), part) for part in parts)
     product = torch.cat([inputs @ torch.from_numpy(part).T for part in held], dim=-1)
     return product + bias if bias is not None and len(bias) else product
+
+
+def _multiply_pieces(
+    source: Source, rounding: Rounding, pieces: dict[str, Array], inputs: torch.Tensor
+) -> torch.Tensor:
+    products = torch.cat([_multiply(source, rounding, name, None, inputs) for name in pieces], -1)
+    return products[..., np.concatenate([*pieces.values()]).argsort()]
 
 
 def _look_up(source: Source, name: str, scale: Any, tokens: torch.Tensor) -> Any:

@@ -19,6 +19,7 @@ class LocalPool:
         self.pages = PagePool(limits.pages)
         self.states = PagePool(limits.states)
         self.unpromised = limits.pages
+        self.after_system: list[int] = []  # The tokens that follow a chat's system text and tools.
 
 
 class LocalState(ABC):

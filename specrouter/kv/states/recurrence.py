@@ -13,10 +13,12 @@ from specrouter.models.executor import PAGE_SIZE, Local
 _OPENING = 8  # A prompt's last tokens open the answer, and the next turn may render them otherwise.
 _PAST_MARK = 2 * PAGE_SIZE  # How far a pass may go beyond a mark, where its state stays.
 _WORTH_A_STATE = 4  # Pages of a common beginning.
+_INTERVAL = 32  # Pages between a prompt's states, unless they would take over a quarter of all.
 
 
 class Recurrence(LocalState):
-    """It leaves states in the cache at its marks, and wherever the request ends or is preempted."""
+    """It leaves states in the cache wherever the request ends or is preempted, and at its marks:
+    after the system text, at intervals, near the prompt's end, and after a common beginning."""
 
     def __init__(self, pool: LocalPool, text: Text) -> None:
         super().__init__(pool, text)
@@ -24,6 +26,11 @@ class Recurrence(LocalState):
         self._next_pages = 0  # and the second will have taken in this many.
         self._prompt_mark = 0 if text.scope is None else (text.committed - _OPENING) // PAGE_SIZE
         self._common_mark = 0
+        interval = max(_INTERVAL, -(-self._prompt_mark // (1 + pool.limits.states // 4)))
+        self._marks = [*range(interval, self._prompt_mark - _WORTH_A_STATE, interval)]
+        system_mark = self._prompt_mark and _end_of(pool.after_system, text.tokens) // PAGE_SIZE
+        if _WORTH_A_STATE <= system_mark < self._prompt_mark:
+            self._marks.append(system_mark)
 
     def resume_point(self, least: int, most: int) -> int:
         find, points = self._pool.states.find, range(most, least, -1)
@@ -82,7 +89,7 @@ class Recurrence(LocalState):
 
     def _mark(self) -> int:
         """The next, in pages."""
-        marks = (self._prompt_mark, self._common_mark, 1 << 40)
+        marks = (*self._marks, self._prompt_mark, self._common_mark, 1 << 40)
         return min(mark for mark in marks if mark > self._first)
 
     def _publish(self) -> None:
@@ -93,3 +100,9 @@ class Recurrence(LocalState):
         for old in {self._state, self._next} - {NONE}:
             self._pool.states.release(old)
         self._state, self._next = state, NONE
+
+
+def _end_of(sought: list[int], tokens: list[int]) -> int:
+    """Where it first ends, or 0."""
+    start = "".join(map(chr, tokens)).find("".join(map(chr, sought)))
+    return start + len(sought) if start >= 0 else 0

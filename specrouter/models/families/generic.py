@@ -46,7 +46,7 @@ def _refuse(name: str, config: Any, other_layers: set[str]) -> None:
     ):
         raise SetupError(
             f"{model}, whose recurrent state cannot be rolled back; choose one with attention in "
-            "every layer, or with Qwen 3.5's gated delta net"
+            "every layer, or a hybrid of the Qwen, LFM2, Granite 4 or Nemotron-H families"
         )
     if other_layers:
         raise SetupError(f"{model}, whose {min(other_layers)} layers cannot be paged")

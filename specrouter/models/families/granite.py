@@ -1,16 +1,26 @@
-"""Granite 3, and Granite 4 without Mamba layers: four scales, and perhaps experts."""
+"""Granite 3 and 4: four scales, perhaps experts, and perhaps Mamba-2 in most layers."""
 
 from typing import Any
 
 from specrouter.models.architecture import Architecture
 from specrouter.models.families import llama
+from specrouter.models.families.nemotron_h import check_mamba
 from specrouter.models.parts.feed_forward import Experts, GatedMlp
+from specrouter.models.parts.mamba2 import Mamba2
+from specrouter.models.parts.part import Mixer
+
+LAYER_TYPES = ["linear_attention"]  # Beside those of attention.
 
 
 def complete(outline: Architecture, config: Any) -> Architecture:
     turns = config.model_type != "granitemoehybrid" or config.position_embedding_type == "rope"
     changes = {} if turns else {"rope": None}
-    mixers = llama.mixers(outline, config, scale=config.attention_multiplier, **changes)
+    mixers = list[Mixer](
+        llama.mixers(outline, config, scale=config.attention_multiplier, **changes)
+    )
+    for index, kind in enumerate(getattr(config, "layer_types", None) or ()):
+        if kind in LAYER_TYPES:
+            mixers[index] = _mamba(config)
     parts: list[GatedMlp | Experts] = []
     if count := getattr(config, "num_local_experts", 0):
         each = GatedMlp("block_sparse_moe.experts", config.intermediate_size, config.hidden_act)
@@ -25,3 +35,9 @@ def complete(outline: Architecture, config: Any) -> Architecture:
         block_scale=config.residual_multiplier,
         logit_scale=1 / config.logits_scaling,
     )
+
+
+def _mamba(config: Any) -> Mamba2:
+    check_mamba(config.hidden_act, config.time_step_limit)
+    sizes = config.mamba_n_groups, config.mamba_n_heads, config.mamba_d_state, config.mamba_d_head
+    return Mamba2("mamba", *sizes, config.mamba_d_conv)

@@ -33,5 +33,5 @@ def layer(mixer: Mixer, *feed_forward: Part) -> Layer:
 def with_layers(
     outline: Architecture, config: Any, layers: Iterable[Layer], **changes: Any
 ) -> Architecture:
-    changes = {"norm_epsilon": config.rms_norm_eps, "gap": ""} | changes
+    changes = {"norm_epsilon": getattr(config, "rms_norm_eps", 0), "gap": ""} | changes
     return replace(outline, layers=tuple(layers), **changes)

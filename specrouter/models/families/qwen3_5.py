@@ -1,4 +1,4 @@
-"""Qwen 3.5, dense or with experts: most layers have a gated delta net in place of attention."""
+"""Qwen3-Next and Qwen 3.5: most layers have a gated delta net in place of attention."""
 
 from dataclasses import replace
 from typing import Any
@@ -20,13 +20,21 @@ def complete(outline: Architecture, config: Any) -> Architecture:
         config.linear_conv_kernel_dim,
         getattr(config, "tiled_value_heads", False),
     )
-    parts: list[GatedMlp | Experts]
-    if getattr(config, "num_experts", 0):
-        inner, gate = config.shared_expert_intermediate_size, "mlp.shared_expert_gate"
-        shared = GatedMlp("mlp.shared_expert", inner, config.hidden_act, gate)
-        parts = [replace(qwen3_moe.experts(config), normalised=True), shared]
-    else:
-        parts = [llama.mlp(config)]
-    mixers = zip(llama.mixers(outline, config, gated=True), config.layer_types, strict=True)
-    layers = (llama.layer(net if kind == "linear_attention" else m, *parts) for m, kind in mixers)
+    attentions = enumerate(llama.mixers(outline, config, gated=True))
+    layers = (
+        llama.layer(
+            net if config.layer_types[i] in LAYER_TYPES else each, *_feed_forward(config, i)
+        )
+        for i, each in attentions
+    )
     return llama.with_layers(outline, config, layers, norm_offset=1.0)
+
+
+def _feed_forward(config: Any, index: int) -> list[GatedMlp | Experts]:
+    if not qwen3_moe.has_experts(config, index):
+        return [llama.mlp(config)]
+    inner, gate = config.shared_expert_intermediate_size, "mlp.shared_expert_gate"
+    experts = qwen3_moe.experts(config)
+    normalised = experts.normalised or config.model_type != "qwen3_next"
+    shared = GatedMlp("mlp.shared_expert", inner, config.hidden_act, gate)
+    return [replace(experts, normalised=normalised), shared]

@@ -9,11 +9,16 @@ from specrouter.models.parts.feed_forward import Experts, GatedMlp
 
 def complete(outline: Architecture, config: Any) -> Architecture:
     def feed_forward(index: int) -> Experts | GatedMlp:
-        dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
-        return llama.mlp(config) if dense or not config.num_experts else experts(config)
+        return experts(config) if has_experts(config, index) else llama.mlp(config)
 
     mixers = enumerate(llama.mixers(outline, config))
     return llama.with_layers(outline, config, (llama.layer(m, feed_forward(i)) for i, m in mixers))
+
+
+def has_experts(config: Any, index: int) -> bool:
+    between = (index + 1) % getattr(config, "decoder_sparse_step", 1)
+    dense = between or index in getattr(config, "mlp_only_layers", ())
+    return bool(getattr(config, "num_experts", 0) and not dense)
 
 
 def experts(config: Any) -> Experts:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from specrouter.models.architecture import Layer
 from specrouter.models.arrays import beside, namespace
 from specrouter.models.executor import Array
 from specrouter.models.families import gemma4, generic
-from specrouter.models.heads.head import EMBEDDING, OUTPUT, Head, Pieces, Rows, side_by_side
+from specrouter.models.heads.head import EMBEDDING, OUTPUT, Head, Origin, Pieces, Rows, side_by_side
 from specrouter.models.parts.attention import Attention
 from specrouter.models.sources.source import Source
 
@@ -25,11 +24,11 @@ class Assistant(Head):
 
     lead = 1  # A row is given the last position that it sees, and lies just after it.
 
-    def __init__(self, name: str, folder: Path, target: Source, config: dict[str, Any]) -> None:
+    def __init__(self, name: str, origin: Origin, target: Source, config: dict[str, Any]) -> None:
         from transformers import AutoConfig
 
-        super().__init__(name, folder, target)
-        whole, shape = AutoConfig.from_pretrained(folder), target.architecture
+        super().__init__(name, origin, target)
+        whole, shape = AutoConfig.for_model(**config), target.architecture
         self._require("family", "gemma4", shape.family.partition("_")[0])
         self._require("width", whole.backbone_hidden_size, shape.width)
         text = whole.get_text_config()

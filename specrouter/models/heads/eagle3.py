@@ -3,15 +3,22 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from specrouter.errors import SetupError
 from specrouter.models.executor import Array
-from specrouter.models.families.known import describe
-from specrouter.models.heads.head import EMBEDDING, OUTPUT, Head, Pieces, Rows, side_by_side
+from specrouter.models.heads.head import (
+    EMBEDDING,
+    OUTPUT,
+    Head,
+    Origin,
+    Pieces,
+    Rows,
+    plain_layers,
+    side_by_side,
+)
 from specrouter.models.parts.attention import Attention
 from specrouter.models.sources.source import Source
 
@@ -24,14 +31,11 @@ class Eagle3(Head):
 
     earliest = 1  # No state comes before the first token.
 
-    def __init__(self, name: str, folder: Path, target: Source, config: dict[str, Any]) -> None:
-        from transformers import AutoConfig
-
-        super().__init__(name, folder, target)
+    def __init__(self, name: str, origin: Origin, target: Source, config: dict[str, Any]) -> None:
+        super().__init__(name, origin, target)
         shape, settings = target.architecture, config.get("transformer_layer_config", config)
-        plain = {"model_type": "llama", **settings, "layer_types": None, "sliding_window": None}
-        described = describe(name, AutoConfig.for_model(**plain))
-        if described.gap or len(described.layers) != 1:
+        described = plain_layers(name, settings)
+        if len(described.layers) != 1:
             raise SetupError(f"{name} must have one layer, like Llama's; choose another head")
         self._require("width", config.get("target_hidden_size") or described.width, shape.width)
         self._require("vocabulary", described.vocabulary, shape.vocabulary)

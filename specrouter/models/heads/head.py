@@ -6,14 +6,18 @@ own guess, from its row before.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specrouter.errors import SetupError
-from specrouter.models.architecture import Block
+from specrouter.models.architecture import Architecture, Block
 from specrouter.models.arrays import beside, namespace
 from specrouter.models.executor import Array, Span
+from specrouter.models.families.known import describe
 from specrouter.models.lowering import layer_of
 from specrouter.models.parts.attention import Attention
 from specrouter.models.parts.part import Part
@@ -22,6 +26,10 @@ from specrouter.models.sources import hub
 from specrouter.models.sources.safetensors import Safetensors, weight_files
 from specrouter.models.sources.source import FLOATS, Source
 
+if TYPE_CHECKING:
+    from specrouter.models.sources.gguf.head import GgufHead
+
+Origin: TypeAlias = "Path | GgufHead"  # A checkpoint's folder, or a GGUF file.
 EMBEDDING, OUTPUT = "model.embed_tokens", "lm_head"  # A head that lacks one has the target's.
 # How far the tokens that it lacks lie below its least likely: never drawn, at a finite divergence.
 _BELOW = 30
@@ -38,6 +46,8 @@ class Rows(NamedTuple):
 
 class Pieces(Protocol):
     """The arithmetic that a back end lends a head. Rows come and go in float32."""
+
+    scratch_pages: range  # Of its KV. They are no request's.
 
     def tensor(self, name: str) -> Array: ...
 
@@ -61,10 +71,13 @@ class Head(Safetensors):
     depth = 1 << 30  # The most tokens that it can propose from one true state.
     earliest = 0  # Its attention sees no position before this one,
     lead = 0  # and rotates each row as if it lay this much further on.
+    sees_ahead = False  # Whether a row attends to the later rows of its span too.
+    scratch_pages = 0  # How many it needs.
 
-    def __init__(self, name: str, folder: Path, target: Source) -> None:
+    def __init__(self, name: str, origin: Origin, target: Source) -> None:
         self.name = name
-        self.folder = folder
+        self._origin = origin
+        self._stored: Source | None = None  # What reads its tensors, if they are in no folder.
         self.target = target
         self.taps = (len(target.architecture.layers),)
         self.guess_width = target.architecture.width
@@ -111,8 +124,24 @@ class Head(Safetensors):
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self.tensors
 
+    def rows(self, name: str, types: Container[str]) -> NDArray[np.uint8]:
+        return self._stored.rows(name, types) if self._stored else super().rows(name, types)
+
+    def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        return self._stored.floats(name, rows) if self._stored else super().floats(name, rows)
+
+    def _read_from(self, stored: Source) -> None:
+        self._stored, self.tensors, self.in_blocks = stored, stored.tensors, stored.in_blocks
+        self.fingerprint = stored.fingerprint
+        self._refuse_quantised()
+
     def _open(self, rename: Callable[[str], str], files: Collection[Path] = ()) -> None:
         """Lists its tensors. `rename` gives "" for those that it does not use."""
+        if not isinstance(self._origin, Path):
+            self._origin.list_tensors(self.architecture, rename)
+            self._read_from(self._origin)
+            return
+        self.folder = self._origin
 
         def names(stored: Collection[str]) -> dict[str, str]:
             return {renamed: name for name in stored if (renamed := rename(name))}
@@ -174,3 +203,15 @@ class Head(Safetensors):
 
 def side_by_side(*parts: Array) -> Array:
     return namespace(parts[0]).concatenate(parts, axis=1)
+
+
+def plain_layers(name: str, settings: dict[str, Any]) -> Architecture:
+    """Of a head whose layers are Llama's. Many configs have a window that no layer uses."""
+    from transformers import AutoConfig
+
+    kinds = settings.get("layer_types") or ["sliding_attention"] * bool(
+        settings.get("use_sliding_window")
+    )
+    windows = {} if "sliding_attention" in kinds else {"layer_types": None, "sliding_window": None}
+    plain: dict[str, Any] = settings | windows | {"model_type": "llama"}
+    return describe(name, AutoConfig.for_model(**plain))

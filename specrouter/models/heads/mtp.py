@@ -1,9 +1,4 @@
-"""The layer for multi-token prediction inside a Qwen 3.5 checkpoint."""
-
-from collections.abc import Container
-
-import numpy as np
-from numpy.typing import NDArray
+"""The layer for multi-token prediction of Qwen3-Next and Qwen 3.5."""
 
 from specrouter.models.executor import Array
 from specrouter.models.heads.head import Head, Pieces, Rows, side_by_side
@@ -14,18 +9,11 @@ class Mtp(Head):
     earliest = 1  # No state comes before the first token.
 
     def __init__(self, name: str, target: Source, layer: Source) -> None:
-        """`layer` is the target's `prediction_layer`."""
-        super().__init__(name, min(target.files).parent, target)
-        self.architecture, self.tensors = layer.architecture, layer.tensors
-        self.in_blocks, self.fingerprint = layer.in_blocks, target.fingerprint
-        self._stored = layer
-        self._refuse_quantised()
-
-    def rows(self, name: str, types: Container[str]) -> NDArray[np.uint8]:
-        return self._stored.rows(name, types)
-
-    def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        return self._stored.floats(name, rows)
+        """`layer` is the target's `prediction_layer`, or one from a file of its own."""
+        super().__init__(name, min(layer.files).parent, target)
+        self.architecture = layer.architecture
+        self._read_from(layer)
+        self._require("width", layer.tensor("model.fc.weight").shape[0], target.architecture.width)
 
     def run(self, pieces: Pieces, rows: Rows, states: Array) -> tuple[Array, Array]:
         both = side_by_side(

@@ -1,6 +1,7 @@
 """Attention, over every earlier position or over a sliding window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -33,8 +34,12 @@ class Attention(Mixer):
     growth: float = 0.0  # Queries are multiplied by 1 + growth × log(1 + position // period).
     period: int = 0
     input_width: int = 0  # If that is not the stream's, as in an EAGLE-3 head.
+    module: str = "self_attn"
 
-    module = "self_attn"
+    @classmethod
+    def like(cls, other: "Attention") -> Self:
+        """A variant, with the settings of plain attention."""
+        return cls(**vars(other))
 
     @property
     def kept(self) -> int:
@@ -49,6 +54,11 @@ class Attention(Mixer):
         """How many of keys and values its own matrices make."""
         return 0 if self.reads is not None else 1 if self.keys_are_values else 2
 
+    @property
+    def norm_sizes(self) -> tuple[int, int]:
+        """How many of its queries' numbers are normalised together, and of its keys'."""
+        return self.head_dim, self.head_dim
+
     def needs(self) -> Needs:
         return Needs(self.heads * self.value_dim, (self.head_dim, self.value_dim))
 
@@ -57,12 +67,31 @@ class Attention(Mixer):
         apart = ["q_proj", "k_proj", "v_proj"][: 1 + self.kv_projections]
         inputs = ["qkv_proj"] if stored.has("qkv_proj") else apart
         heads = (1 + self.gated) * self.heads + self.kv_projections * self.kv_heads
+        query_size, key_size = self.norm_sizes
         return Tensors(
             stored.matrices(inputs, heads * dim, self.input_width or layer.width),
-            stored.matrix("o_proj", layer.width, self.heads * self.value_dim),
+            stored.matrix(
+                stored.first_of("out_proj") or "o_proj", layer.width, self.heads * self.value_dim
+            ),
             vectors={
-                "query_norm": stored.gains("q_norm" if stored.has("q_norm") else "", dim),
-                "key_norm": stored.gains("k_norm" if stored.has("k_norm") else "", dim),
+                "query_norm": stored.gains(stored.first_of("q_norm", "q_layernorm"), query_size),
+                "key_norm": stored.gains(stored.first_of("k_norm", "k_layernorm"), key_size),
                 "value_norm": np.ones(self.value_dim * self.normalised_values, np.float32),
             },
         )
+
+
+class JointlyNormedAttention(Attention):
+    """One norm covers the queries of all its heads, and another their keys."""
+
+    @property
+    def norm_sizes(self) -> tuple[int, int]:
+        return self.heads * self.head_dim, self.kv_heads * self.head_dim
+
+
+class SinkAttention(Attention):
+    """Each head's softmax has one more score, a learnt one, whose share goes to no value."""
+
+    def tensors(self, layer: Reader) -> Tensors:
+        plain, sinks = super().tensors(layer), layer.vector(f"{self.module}.sinks", self.heads)
+        return replace(plain, vectors={**plain.vectors, "sinks": sinks})

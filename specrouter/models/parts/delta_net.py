@@ -40,12 +40,11 @@ class DeltaNet(Mixer):
     def tensors(self, layer: Reader) -> Tensors:
         stored, values = layer.within(self.module), self.heads * self.value_dim
         inputs = ["in_proj_z", "in_proj_qkv", "in_proj_b", "in_proj_a"]
-        convolution = stored.vector("conv1d.weight", self.channels * self.taps)
         return Tensors(
             stored.matrices(inputs, values + self.channels + 2 * self.heads, layer.width),
             stored.matrix("out_proj", layer.width, values),
             vectors={
-                "convolution": convolution.reshape(-1, self.taps).T.ravel(),  # [tap][channel]
+                "convolution": stored.convolution("conv1d", self.channels, self.taps),
                 "decays": np.exp(stored.vector("A_log", self.heads)),
                 "decay_biases": stored.vector("dt_bias", self.heads),
                 "norm": stored.vector("norm.weight", self.value_dim),

@@ -8,11 +8,8 @@ from specrouter.models.parts.part import Needs, Part
 from specrouter.models.parts.tensors import Reader, Tensors
 
 # An MLP's first matrices and its last, as each kind of checkpoint names them.
-_NAMES = (
-    (["gate_up_proj"], "down_proj"),
-    (["input_linear"], "output_linear"),
-    (["gate_proj", "up_proj"], "down_proj"),
-)
+_INPUTS = (["gate_up_proj"], ["input_linear"], ["w1", "w3"], ["gate_proj", "up_proj"])
+_OUTPUTS = ("output_linear", "w2")
 
 
 @dataclass(frozen=True)
@@ -27,11 +24,25 @@ class GatedMlp(Part):
 
     def tensors(self, layer: Reader) -> Tensors:
         stored = layer.within(self.module)
-        inputs, output = next((names for names in _NAMES if stored.has(names[0][0])), _NAMES[-1])
+        inputs = next((names for names in _INPUTS if stored.has(names[0])), _INPUTS[-1])
         return Tensors(
             stored.matrices(inputs, 2 * self.inner, layer.width),
-            stored.matrix(output, layer.width, self.inner),
+            stored.matrix(stored.first_of(*_OUTPUTS) or "down_proj", layer.width, self.inner),
             self.gate and layer.matrix(self.gate, 1, layer.width),
+        )
+
+
+class UngatedMlp(GatedMlp):
+    """One matrix, the activation, and another."""
+
+    def needs(self) -> Needs:
+        return Needs(self.inner, activation=f"ungated {self.activation}")
+
+    def tensors(self, layer: Reader) -> Tensors:
+        stored = layer.within(self.module)
+        return Tensors(
+            stored.matrices(["up_proj"], self.inner, layer.width),
+            stored.matrix("down_proj", layer.width, self.inner),
         )
 
 
@@ -45,7 +56,8 @@ class Experts(Part):
     chosen: int
     normalised: bool = True  # Whether the chosen ones' shares add up to one.
     router_norm: str = ""  # Its own gains, over √width, in place of its branch's norm.
-    scales: str = ""  # A factor for each expert.
+    scales: str = ""  # A factor for each expert,
+    factor: float = 1.0  # and one for all.
 
     scoring = "softmax"
 
@@ -61,15 +73,25 @@ class Experts(Part):
         mlps = (replace(self.each, module=f"{self.each.module}.{e}") for e in range(self.count))
         return Tensors(
             layer.matrices([self.router], self.count, layer.width),
-            vectors={"router_norm": norm, "scales": scales},
+            vectors={"router_norm": norm, "scales": scales * self.factor},
             experts=[mlp.tensors(layer) for mlp in mlps],
         )
 
 
+@dataclass(frozen=True)
 class SigmoidExperts(Experts):
     """Each expert's share is the sigmoid of its score, whatever the others score."""
 
+    preferences: str = ""  # Added to the sigmoids, but only to choose among the experts.
+
     scoring = "sigmoid"
+
+    def tensors(self, layer: Reader) -> Tensors:
+        plain = super().tensors(layer)
+        if not self.preferences:
+            return plain
+        preferences = layer.vector(self.preferences, self.count)
+        return replace(plain, vectors={**plain.vectors, "preferences": preferences})
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class RecurrentState(NamedTuple):
 class Mixer(Part):
     """A part that reads earlier positions, and so keeps something for each sequence."""
 
-    module: ClassVar[str]  # Its name within a layer.
+    module: str  # Its name within a layer.
     window: int = 0  # The positions that a row sees, or 0 for all.
 
     @property

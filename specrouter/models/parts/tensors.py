@@ -58,6 +58,19 @@ class Reader:
         _expect(self._prefix + name, len(values), size)
         return values
 
+    def any_vector(self, name: str, size: int) -> Vector:
+        """Empty if the checkpoint has none."""
+        there = self._prefix + name in self._source.tensors
+        return self.vector(name, size) if there else np.empty(0, np.float32)
+
+    def convolution(self, module: str, channels: int, taps: int) -> Vector:
+        """As [tap][channel]."""
+        return self.vector(f"{module}.weight", channels * taps).reshape(-1, taps).T.ravel()
+
+    def first_of(self, *modules: str) -> str:
+        """The first that is there, or else the empty name."""
+        return next(filter(self.has, modules), "")
+
     def gains(self, module: str, size: int) -> Vector:
         """Of an RMS norm, or of none if the name is empty."""
         if not module:

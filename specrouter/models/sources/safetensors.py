@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,18 @@ from numpy.typing import NDArray
 from specrouter.errors import SetupError, first_line
 from specrouter.models.families.known import describe
 from specrouter.models.families.rope import lengthen
-from specrouter.models.parts.feed_forward import Experts
 from specrouter.models.sources import hub
 from specrouter.models.sources.end_tokens import usual_ends
+from specrouter.models.sources.places import MXFP4, Place, Splitter
 from specrouter.models.sources.quantisers import checked_method
-from specrouter.models.sources.source import Download, Source, Tensor, sampled_digest, shapes_of
+from specrouter.models.sources.source import (
+    INTERLEAVING,
+    Download,
+    Source,
+    Tensor,
+    sampled_digest,
+    shapes_of,
+)
 from specrouter.models.sources.text_model import (
     PREFIXES,
     prediction_tensors,
@@ -32,22 +39,13 @@ _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
-class _Place(NamedTuple):
-    """Where a tensor is stored. A checkpoint may stack its experts."""
-
-    name: str
-    expert: int | None = None
-    outputs: slice = slice(None)
-    transposed: bool = False
-
-
 class Safetensors(Source):
     def __init__(self, name: str, context: int | None = None, hub_kernels: bool = False) -> None:
         """`context` is the one that the user asked for."""
         self.name = name
         self.hub_kernels = hub_kernels
         self._context = context
-        self._places: dict[str, _Place] = {}
+        self._places: dict[str, Place] = {}
         self.folder = hub.fetch_folder(name)  # A model may be refused before its weights come.
         if (self.folder / "adapter_config.json").is_file():
             raise SetupError(
@@ -64,8 +62,8 @@ class Safetensors(Source):
             self.architecture = describe(name, self.config)
             self.quantised = checked_method(name, self.config, hub_kernels)
             self.tensors = self._list_tensors(self._fetch_weights(), text_tensors)
-            if not self.quantised:
-                self._unstack_experts()
+            if self.quantised in ("", "mxfp4"):
+                self._take_apart()
         except SetupError:
             raise
         except Exception as error:
@@ -131,26 +129,22 @@ class Safetensors(Source):
         return config
 
     def rows(self, name: str, types: Container[str]) -> NDArray[np.uint8]:
-        import torch
-
-        return np.asarray(self._read(name, slice(None)).view(torch.uint8))
+        return self._place(name).stored_bytes()
 
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        import torch
-
-        # Always a copy: whoever keeps it must not depend on the file.
-        return np.asarray(self._read(name, rows).to(torch.float32, copy=True))
+        return self._place(name).floats(rows)
 
     def prediction_layer(self) -> Source | None:
-        part = self._with_one_layer()
+        part = self.with_one_layer()
         part.tensors = part._list_tensors(weight_files(self.folder), prediction_tensors)
-        part._unstack_experts()
+        part._take_apart()
         return part if part.tensors else None
 
     def pretrained(self, **options: Any) -> Any:
         from transformers import AutoModelForCausalLM
 
-        if any(place.transposed for place in self._places.values()):
+        turned = any(place.transposed for place in self._places.values())
+        if turned and self.architecture.family != INTERLEAVING:  # Its own way round.
             return super().pretrained(**options)
         options.setdefault("config", self.config)
         if self.config.get_text_config() is self.config:
@@ -182,17 +176,9 @@ class Safetensors(Source):
                 break
         return weight_files(self.folder)
 
-    def _read(self, name: str, rows: slice) -> Any:
-        from safetensors import safe_open
-
-        # Opened for each tensor, so that the file's pages never pile up in this process.
-        with safe_open(self.tensor(name).file, "pt") as file:
-            stored, expert, outputs, transposed = self._places[name]
-            whole = file.get_slice(stored)
-            if expert is None:
-                return whole[rows]
-            matrix = whole[expert, :, outputs].T if transposed else whole[expert, outputs]
-            return matrix[rows].contiguous()
+    def _place(self, name: str) -> Place:
+        self.tensor(name)  # It says what is missing.
+        return self._places[name]
 
     def _list_tensors(
         self, files: Collection[Path], names: Callable[[Collection[str]], dict[str, str]]
@@ -215,31 +201,14 @@ class Safetensors(Source):
                 for name in list(file.keys()):
                     part = file.get_slice(name)
                     tensors[name] = Tensor(path, part.get_dtype(), part.get_shape())
-        self._places = {name: _Place(stored) for name, stored in names(tensors).items()}
+        self._places = {
+            n: Place(tensors[stored].file, stored) for n, stored in names(tensors).items()
+        }
         return {name: tensors[place.name] for name, place in self._places.items()}
 
-    def _unstack_experts(self) -> None:
-        width = self.architecture.width
-        for index, layer in enumerate(self.architecture.layers):
-            for part in (part for part in layer.parts if isinstance(part, Experts)):
-                module, inner = f"model.layers.{index}.{part.each.module}", part.each.inner
-                if f"{module}.down_proj" in self.tensors:
-                    turned = self.tensor(f"{module}.gate_up_proj").shape[1:] != [2 * inner, width]
-                    self._unstack(module, ("gate", "up"), [part.count, inner, width], turned)
-                    self._unstack(module, ("down",), [part.count, width, inner], turned)
-
-    def _unstack(self, module: str, kinds: tuple[str, ...], shape: list[int], turned: bool) -> None:
-        name, (count, outputs, inputs) = f"{module}.{'_'.join(kinds)}_proj", shape
-        stack, stored = self.tensors.pop(name), self._places.pop(name).name
-        expected = [count, *[len(kinds) * outputs, inputs][:: -1 if turned else 1]]
-        if stack.shape != expected:
-            raise ValueError(f"its tensor {stored} is {stack.shape}, and should be {expected}")
-        for expert in range(count):
-            for place, kind in enumerate(kinds):
-                matrix = f"{module}.{expert}.{kind}_proj.weight"
-                rows = slice(place * outputs, (place + 1) * outputs)
-                self.tensors[matrix] = replace(stack, shape=[outputs, inputs])
-                self._places[matrix] = _Place(stored, expert, rows, turned)
+    def _take_apart(self) -> None:
+        Splitter(self.tensors, self._places).split(self.architecture, self.config)
+        self.in_blocks = MXFP4 in self.types
 
 
 def weight_files(folder: Path) -> set[Path]:

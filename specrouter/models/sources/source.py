@@ -5,7 +5,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +16,24 @@ from numpy.typing import NDArray
 
 from specrouter.errors import SetupError
 from specrouter.models.architecture import Architecture
+from specrouter.models.sources.joined import pieces_of
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 # Methods whose weights transformers either widens, or runs with kernels that it downloads.
 WIDENABLE = ("fp8", "mxfp8", "mxfp4")
+# This family's stacks of experts are [expert][input][output], with gates and others by turns.
+INTERLEAVING = "gpt_oss"
+# What some families call the modules outside the layers.
+_USUAL_NAMES = {"embeddings": "embed_tokens", "norm_f": "norm", "embedding_norm": "norm"}
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # Training changes every tensor, so any sample shows it.
+
+
+# Given a module's name and some rows of its matrix: those rows as a back end holds them.
+Rounding = Callable[[str, NDArray[np.float32]], NDArray[np.float32]]
+
+
+def unrounded(_: str, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    return rows
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,15 @@ class Tensor:
     shape: list[int]
     bits: float = 0  # For each weight, if the file is a GGUF.
     scale: float = 1.0  # Multiplies all of its stored values.
+
+
+class IsHead(SetupError):
+    """What was opened as a model is a draft head."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"{name} is a head; give it as --draft, with the model that it was made for"
+        )
 
 
 class Download(NamedTuple):
@@ -94,18 +116,24 @@ class Source(ABC):
     def prediction_layer(self) -> "Source | None":
         """Any layer that predicts a further token, as a model that has only that one."""
 
-    def _with_one_layer(self) -> Self:
+    def with_one_layer(self) -> Self:
         """A copy that is yet to be given the layer's tensors."""
         part, shape = copy.copy(self), self.architecture
         layer = next(each for each in shape.layers if each.mixer and not each.mixer.is_local)
         part.architecture = replace(shape, layers=(layer,))
         return part
 
-    def expert(self, name: str, index: int) -> NDArray[np.float32]:
+    def expert(self, name: str, index: int, rounding: Rounding = unrounded) -> NDArray[np.float32]:
         """One expert's part of a parameter in which transformers stacks them all."""
-        module, _, kind = name.rpartition(".")
-        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-        return np.concatenate([self.floats(f"{module}.{index}.{part}.weight") for part in parts])
+        module, _, stack = name.rpartition(".")
+        parts = [f"{module}.{index}.{kind}_proj" for kind in stacked_kinds(stack)]
+        if stack.endswith("_bias"):
+            found = [self.floats(f"{part}.bias") for part in parts]
+        else:
+            found = [rounding(part, self.floats(f"{part}.weight")) for part in parts]
+        if self.architecture.family != INTERLEAVING:
+            return np.concatenate(found)
+        return np.stack(found, axis=1).reshape(-1, *found[0].shape[1:]).T
 
     def pretrained(self, **options: Any) -> Any:
         """What transformers' `from_pretrained` returns for it."""
@@ -121,6 +149,9 @@ class Source(ABC):
                 value = np.stack([self.expert(name, index) for index in range(shape[0])])
             elif name in self.tensors:
                 value = self.floats(name)
+            elif pieces := pieces_of(self.config, name, shape[0]):
+                value = np.concatenate([*map(self.floats, pieces)])
+                value = value[np.concatenate([*pieces.values()]).argsort()]
             else:
                 continue
             # Each goes to its device at once: the host may not hold them all.
@@ -175,6 +206,17 @@ class Source(ABC):
         floats = [tensor for tensor in self.tensors.values() if tensor.dtype in FLOATS]
         largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
         return FLOATS[largest.dtype if largest and not self.in_blocks else "BF16"]
+
+
+def usual_name(name: str) -> str:
+    """For a module or a tensor of transformers, the name that a source knows it by."""
+    steps = name.split(".")
+    return ".".join([steps[0], *(_USUAL_NAMES.get(step, step) for step in steps[1:2]), *steps[2:]])
+
+
+def stacked_kinds(stack: str) -> list[str]:
+    """The matrices in one of transformers' stacks of experts: gate_up_proj has gate and up."""
+    return stack.partition("_proj")[0].split("_")
 
 
 def shapes_of(config: Any) -> dict[str, list[int]]:

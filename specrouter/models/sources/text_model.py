@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from specrouter.models.sources.source import usual_name
+
 # The prefixes that wrappers give their text model, and what transformers' own class has there.
 PREFIXES = {
     r"^(?:model\.)?language_model\.lm_head\.": "lm_head.",
@@ -17,10 +19,15 @@ _PLAIN = {
     "qwen3_vl_text": "qwen3",
     "qwen3_vl_moe_text": "qwen3_moe",
 }
-_GRANITE = {
-    "moe.input_linear.weight": "moe.experts.gate_up_proj",
-    "moe.output_linear.weight": "moe.experts.down_proj",
-    "moe.router.layer.": "moe.router.",
+# What checkpoints call some tensors, and what transformers or the usual experts do.
+_RENAMED = {
+    r"moe\.input_linear\.weight": "moe.experts.gate_up_proj",
+    r"moe\.output_linear\.weight": "moe.experts.down_proj",
+    r"moe\.router\.layer\.": "moe.router.",
+    r"^backbone\.": "model.",
+    r"(feed_forward\.experts\.\d+)\.w1": r"\1.gate_proj",
+    r"(feed_forward\.experts\.\d+)\.w2": r"\1.down_proj",
+    r"(feed_forward\.experts\.\d+)\.w3": r"\1.up_proj",
 }
 
 
@@ -52,9 +59,9 @@ def text_tensors(stored: Collection[str]) -> dict[str, str]:
             plain_name = re.sub(prefix, plain, plain_name)
         if plain_name == name and (_OTHER_PARTS.match(name) or (wrapped and "lm_head" not in name)):
             continue
-        for old, new in _GRANITE.items():
-            plain_name = plain_name.replace(old, new)
-        found[plain_name] = name
+        for old, new in _RENAMED.items():
+            plain_name = re.sub(old, new, plain_name)
+        found[usual_name(plain_name)] = name
     return found
 
 

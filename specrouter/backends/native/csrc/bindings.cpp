@@ -151,30 +151,40 @@ std::tuple<Outputs, Outputs> tapped(Model& model, nb::sequence batch, int freque
 void bind_parts(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
-      .value("gelu", Activation::gelu);
+      .value("gelu", Activation::gelu)
+      .value("clamped", Activation::clamped)
+      .value("squared", Activation::squared);
   nb::class_<SelfAttention>(m, "SelfAttention")
       .def(nb::init<Stack, Shared, int, int, int, int, int, int, int, float, bool, Gains, Gains,
-                    Gains, float, int>(),
+                    Gains, Numbers, float, int>(),
            "inputs"_a, "output"_a, "heads"_a, "kv_heads"_a, "dim"_a, "made"_a, "layer"_a,
            "window"_a, "rope"_a, "scale"_a, "gated"_a, "query_norm"_a, "key_norm"_a, "value_norm"_a,
-           "growth"_a, "period"_a);
+           "sinks"_a, "growth"_a, "period"_a);
   nb::class_<DeltaNet>(m, "DeltaNet")
       .def(nb::init<Stack, Shared, int, int, int, int, int, Numbers, Numbers, Numbers, Gains,
                     bool>(),
            "inputs"_a, "output"_a, "key_heads"_a, "heads"_a, "key_dim"_a, "dim"_a, "layer"_a,
            "convolution"_a, "decays"_a, "decay_biases"_a, "norm"_a, "tiled"_a);
+  nb::class_<Mamba2>(m, "Mamba2")
+      .def(nb::init<Shared, Shared, int, int, int, int, int, Numbers, Numbers, Numbers, Numbers,
+                    Numbers, Gains>(),
+           "input"_a, "output"_a, "groups"_a, "heads"_a, "key_dim"_a, "dim"_a, "layer"_a,
+           "convolution"_a, "biases"_a, "decays"_a, "step_biases"_a, "skips"_a, "norm"_a);
+  nb::class_<ShortConvolution>(m, "ShortConvolution")
+      .def(nb::init<Shared, Shared, int, Numbers, Numbers>(), "input"_a, "output"_a, "layer"_a,
+           "convolution"_a, "biases"_a);
   nb::class_<Mlp>(m, "Mlp").def(nb::init<Stack, Shared, Activation, bool>());
   nb::enum_<Scoring>(m, "Scoring")
       .value("softmax", Scoring::softmax)
       .value("sigmoid", Scoring::sigmoid);
   nb::class_<Experts>(m, "Experts")
-      .def(nb::init<Shared, Gains, std::vector<Mlp>, Numbers, Scoring, int, bool>());
+      .def(nb::init<Shared, Gains, std::vector<Mlp>, Numbers, Numbers, Scoring, int, bool>());
   nb::class_<LayerInput>(m, "LayerInput").def(nb::init<Shared, Shared, Activation, int>());
 }
 
 void bind_piecewise(nb::module_& m) {
   nb::class_<Piecewise>(m, "Piecewise")
-      .def(nb::init<std::shared_ptr<Cpu>, Stores, std::vector<Rope>, float, int, int>())
+      .def(nb::init<std::shared_ptr<Cpu>, Stores, std::vector<Rope>, float, int, int, bool>())
       .def("attend",
            [](Piecewise& self, const SelfAttention& part, Inputs inputs, nb::sequence batch) {
              std::vector<Span> spans = spans_of(batch);

@@ -26,7 +26,7 @@ struct Layout {
   int segment_bytes;   // Weights of one panel for one segment.
   int input_bytes;     // One row's segment of inputs, once encoded.
   int tile;            // The most rows that share one read of the weights.
-  int small_tile = 0;  // If not 0, up to twice this many rows are faster in tiles of at most this.
+  int small_tile = 0;  // If not 0, a few more rows than this are faster in two such tiles.
 };
 
 // A tile of encoded rows, stored as [segment][row], times one panel.
@@ -91,14 +91,26 @@ struct Recurrence {
   float* scratch;  // As large as a state.
 };
 
-// A convolution along positions, followed by SiLU, for channels [first, first + size).
+// A convolution along positions, for channels [first, first + size).
 struct Convolution {
   const uint16_t* const* inputs;  // A row of float16 for each tap, the oldest first.
   const float* weights;           // [tap][channel]
   int taps, channels;
+  const float* biases;  // Or null.
+  bool silu;            // Whether that follows.
 };
 
-enum class Activation { silu, gelu, sigmoid };
+// out = scale × start + the sum of factors[i] × row i. `out` may be `start`.
+struct Combination {
+  const float* start;  // Null stands for zeros.
+  float scale;
+  const float* factors;
+  const float* rows;  // [count][size]
+  int count, size;
+};
+
+// `clamped` is gpt-oss's. `squared` is a squared ReLU, and an MLP that has it has no gate.
+enum class Activation { silu, gelu, sigmoid, clamped, squared };
 
 struct Kernels {
   const char* name;
@@ -108,7 +120,7 @@ struct Kernels {
   void (*encode)(Format, const float* row, int segments, std::byte* out, size_t segment_stride);
   void (*multiply)(Format, const Product&);
   void (*attend)(const Attention&);
-  void (*merge)(const float* partials, int count, int dim, float* out);
+  void (*merge)(const float* partials, int count, int dim, float sink, float* out);
   void (*store)(KvType, const float* key, const float* value, int dim, std::byte* head,
                 int position);
   void (*hadamard)(float* head, int dim);
@@ -119,6 +131,8 @@ struct Kernels {
   void (*halve)(const float* row, int size, uint16_t* out);
   void (*convolve)(const Convolution&, int first, int size, float* out);
   void (*recur)(const Recurrence&);
+  void (*combine)(const Combination&, float* out);
+  float (*dot)(const float* a, const float* b, int size);
   uint32_t (*read)(const std::byte* data, size_t bytes);
 };
 

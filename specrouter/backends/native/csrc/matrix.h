@@ -97,7 +97,8 @@ class Matrix {
   std::pair<size_t, size_t> encoded_place(int row, int rows) const;
   int piece_size(int rows) const;
   int tiles(int rows) const {
-    int tile = rows && rows <= 2 * layout_.small_tile ? layout_.small_tile : layout_.tile;
+    // Two tiles that are both full spill registers, and are slower than one large tile.
+    int tile = rows && rows <= 2 * layout_.small_tile - 2 ? layout_.small_tile : layout_.tile;
     return (rows + tile - 1) / tile;
   }
   int first_row(int tile, int rows) const { return int(int64_t(tile) * rows / tiles(rows)); }

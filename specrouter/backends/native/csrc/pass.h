@@ -65,6 +65,7 @@ struct Pass {
   size_t attended = width;  // The width of attention's result.
   int earliest = 0;         // No row attends to a position before this one.
   int lead = 0;             // A row is rotated as if it lay this much further on.
+  bool sees_ahead = false;  // A row attends to the later rows of its span too.
 
   std::vector<Row> rows{};
   std::vector<Memory> angles{};  // For each of `ropes`: [row's index][cosines, then sines].

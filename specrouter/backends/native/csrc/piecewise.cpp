@@ -7,11 +7,12 @@
 namespace specrouter {
 
 Piecewise::Piecewise(std::shared_ptr<Cpu> cpu, Stores stores, std::vector<Rope> ropes,
-                     float epsilon, int earliest, int lead)
+                     float epsilon, int earliest, int lead, bool sees_ahead)
     : cpu_(std::move(cpu)), pass_{*cpu_, std::move(stores), 0, epsilon, std::move(ropes), 0} {
   require(earliest >= 0 && earliest < kPageSize, "attention must reach the first page");
   pass_.earliest = earliest;
   pass_.lead = lead;
+  pass_.sees_ahead = sees_ahead;
 }
 
 Result Piecewise::attend(const SelfAttention& part, Given inputs, const std::vector<Span>& spans) {

@@ -19,7 +19,7 @@ class Piecewise {
  public:
   // `earliest` and `lead` are described in pass.h.
   Piecewise(std::shared_ptr<Cpu> cpu, Stores stores, std::vector<Rope> ropes, float epsilon,
-            int earliest, int lead);
+            int earliest, int lead, bool sees_ahead);
 
   // Takes a row for each of the spans', and gives one for each that is wanted.
   Result attend(const SelfAttention& part, Given inputs, const std::vector<Span>& spans);

@@ -9,7 +9,7 @@ from specrouter.models.parts.delta_net import DeltaNet
 from specrouter.models.parts.part import Mixer
 
 # Their files put the two dimensions that rotate together side by side.
-_PAIRED = ("llama", "granite", "granitemoe", "ministral3", "smollm3")
+_PAIRED = ("llama", "granite", "granitemoe", "granitemoehybrid", "ministral3", "smollm3")
 
 
 def row_order(architecture: Architecture, name: str, count: int) -> NDArray[np.intp] | None:
@@ -19,7 +19,7 @@ def row_order(architecture: Architecture, name: str, count: int) -> NDArray[np.i
         paired = architecture.family in _PAIRED and module in ("q_proj", "k_proj")
         order = np.arange(count)
         return order.reshape(-1, mixer.head_dim // 2, 2).swapaxes(1, 2).ravel() if paired else None
-    if not isinstance(mixer, DeltaNet) or module in ("norm", "out_proj"):
+    if not isinstance(mixer, DeltaNet) or not mixer.tiled or module in ("norm", "out_proj"):
         return None
     before = mixer.channels - mixer.heads * mixer.value_dim if count == mixer.channels else 0
     return np.concatenate([np.arange(before), before + _by_key_head(mixer, count - before)])
@@ -30,9 +30,9 @@ def restored(
 ) -> NDArray[np.float32]:
     """What cannot be undone while the weights stay in their blocks."""
     mixer, module = _mixer(architecture, name)
-    if isinstance(mixer, DeltaNet):
-        if module == "out_proj":
-            return values[:, _by_key_head(mixer, values.shape[1])]
+    if isinstance(mixer, DeltaNet) and mixer.tiled and module == "out_proj":
+        return values[:, _by_key_head(mixer, values.shape[1])]
+    if mixer and mixer.state:
         return np.log(-values) if module == "A_log" else values
     gains = name.endswith("norm.weight") or name.startswith("model.pre_fc_norm_")
     return values - np.float32(architecture.norm_offset) if gains else values
@@ -40,9 +40,8 @@ def restored(
 
 def _mixer(architecture: Architecture, name: str) -> tuple[Mixer | None, str]:
     steps = name.split(".")
-    if steps[3:4] in (["self_attn"], ["linear_attn"]):
-        return architecture.layers[int(steps[2])].mixer, steps[4]
-    return None, ""
+    mixer = architecture.mixers.get(int(steps[2])) if steps[1:2] == ["layers"] else None
+    return (mixer, steps[4]) if mixer and steps[3] == mixer.module else (None, "")
 
 
 def _by_key_head(net: DeltaNet, count: int) -> NDArray[np.intp]:

@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     dtype: str
     shape: list[int]  # Outputs first.
     scales: Sequence[float] = ()  # One for the whole tensor, or one for each of its experts.
+    rows: Sequence[int] = ()  # If it is only some of the rows that are stored from there: which.
 
 
 class _Refusal(Exception):

@@ -21,6 +21,8 @@ _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _SIDECAR = re.compile(r"(?i)mmproj|^(mtp|dflash|dspark|eagle3)[-._]|^(?!.*q\d).*imatrix")
 # A whole model may have such a name too, but then it has no plainer one beside it.
 _LIKELY_SIDECAR = re.compile(r"(?i)[-._](mtp|dflash|dspark|eagle3|assistant)([-._]|$)")
+_HEAD_WORDS = {"mtp", "dflash", "eagle3", "assistant"}
+_TYPE_WORD = re.compile(r"(i?q\d|b?f\d\d|\w|x+[sl])$")  # The words of Q4_K_M and the like.
 
 
 def is_gguf(name: str) -> bool:
@@ -79,6 +81,42 @@ def fetch(name: str) -> list[Path]:
 def download_of(name: str) -> Download:
     remote = _remote(name)
     return Download(sum(remote[2].values()) if remote else 0)
+
+
+def heads_beside(file: Path) -> list[Path]:
+    """The files there that are named as this one's heads would be."""
+    with suppress(OSError):
+        return [
+            file.with_name(n) for n in _heads(file.name, [p.name for p in file.parent.iterdir()])
+        ]
+    return []
+
+
+def heads_in_repository(name: str, file: Path) -> list[str]:
+    """If that file came from the hub by this name: the same, each by a name that fetches it."""
+    with suppress(Exception):  # It is only advice.
+        if (found := hub.ID.fullmatch(name)) and not (Path(name).exists() or _pulled(name)):
+            listed = _listing(found["repository"], found["revision"] or found["last_revision"])
+            return [f"{found['repository']}:{head}" for head in _heads(file.name, listed)]
+    return []
+
+
+def _heads(model: str, files: Collection[str]) -> list[str]:
+    """A head's name has the model's first word, or only a type, beside the word for its kind.
+    Those that have the most words in common with the model come first."""
+
+    def words(file: str) -> list[str]:
+        return re.split(r"[-._]", _stem(Path(file).name).lower())
+
+    def may_be_its(file: str) -> bool:
+        own = [
+            word for word in words(file) if word not in _HEAD_WORDS and not _TYPE_WORD.match(word)
+        ]
+        named = file.lower().endswith(".gguf") and not _HEAD_WORDS.isdisjoint(words(file))
+        return named and Path(file).name != model and (not own or words(model)[0] in own)
+
+    found = filter(may_be_its, files)
+    return sorted(found, key=lambda file: (-len({*words(file)} & {*words(model)}), file))
 
 
 def _tag(name: str) -> str | None:

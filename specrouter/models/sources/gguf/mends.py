@@ -5,6 +5,7 @@ needs. The check at load reads the same metadata, so it cannot notice a wrong va
 file omits therefore has a default only here, and only if all of its family's models agree on it.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -169,6 +170,27 @@ def _qwen3_5(file: _File) -> None:
         file.default({"rope.dimension_count": head_dim // 4})
 
 
+def _granite_hybrid(file: _File) -> None:
+    """Without experts, the converter gives the shared MLP the names of a plain one."""
+    for name in list(file.entries):
+        file.entries[re.sub(r"(ffn_(gate|up|down))\.", r"\1_shexp.", name)] = file.entries.pop(name)
+
+
+def _gpt_oss(file: _File) -> None:
+    """Files do not say that its YaRN has no rounding."""
+    file.default({_PRE: "gpt-4o", "rope.scaling.yarn_truncate": False})
+
+
+def _nemotron_h(file: _File) -> None:
+    """The converter may take a dense model for one with experts, and then lists no MLP's width."""
+    file.default({_EPSILON: file.fields.get("attention.layer_norm_epsilon", 1e-5)})
+    layers = min(file.fields["block_count"], len(file.entries))
+    ups = [file.entries.get(f"blk.{i}.ffn_up.weight") for i in range(layers)]
+    if any(ups):
+        file.fields["feed_forward_length"] = [up.shape[0] if up else 0 for up in ups]
+        file.fields["expert_count"] = 0
+
+
 _GEMMA = _defaults(
     {
         _BASE: 1e6,
@@ -183,13 +205,19 @@ _QWEN3_5 = _defaults({_PRE: "qwen35", _EPSILON: 1e-6, _BASE: 1e7})
 _MENDS: dict[str, tuple[_Mend, ...]] = {
     "gemma3": (_gemma3_from_ollama, _GEMMA),
     "gemma4": (_gemma4, _drop_unused_kv, _GEMMA),
+    "gemma4-assistant": (_gemma4, _GEMMA),
+    "gpt-oss": (_gpt_oss,),
+    "granitehybrid": (_granite_hybrid,),
     "llama": (_llama, _phi3),
     "mistral3": (_mistral3,),
+    "nemotron_h": (_nemotron_h,),
+    "nemotron_h_moe": (_nemotron_h,),
     "phi3": (_phi3,),
     "qwen2": (_QWEN,),
     "qwen2vl": (_QWEN,),
     "qwen3": (_QWEN,),
     "qwen3moe": (_QWEN, _expert_widths),
+    "qwen3next": (_QWEN, _qwen3_5, _expert_widths),
     "qwen3vl": (_QWEN,),
     "qwen3vlmoe": (_QWEN, _expert_widths),
     "qwen35": (_QWEN3_5, _qwen3_5),

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Container
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ from specrouter.models.architecture import from_json, to_json
 from specrouter.models.families.known import describe
 from specrouter.models.families.rope import lengthen
 from specrouter.models.sources.gguf import conversion, locating
+from specrouter.models.sources.gguf.families import FACTORS
 from specrouter.models.sources.gguf.header import Entry, read_header
 from specrouter.models.sources.gguf.mends import mended
-from specrouter.models.sources.gguf.settings import FACTORS, settings_of
+from specrouter.models.sources.gguf.settings import settings_of
 from specrouter.models.sources.gguf.tensors import renamed, row_bytes, with_scales
 from specrouter.models.sources.gguf.vocabulary import describe_tokenizer
-from specrouter.models.sources.source import FLOATS, Source, Tensor, sampled_digest
+from specrouter.models.sources.source import FLOATS, IsHead, Source, Tensor, sampled_digest
 
+_HEADS = ("dflash", "eagle3", "gemma4-assistant")
 _PREDICTION = {
     "fc": "eh_proj",
     "pre_fc_norm_embedding": "enorm",
@@ -89,7 +91,7 @@ class Gguf(Source):
     def prediction_layer(self) -> Source | None:
         if not self._known["prediction"]:
             return None
-        part = self._with_one_layer()
+        part = self.with_one_layer()
         part._list_tensors(self._known["prediction"])
         return part
 
@@ -105,6 +107,9 @@ class Gguf(Source):
 
     def _stored(self, name: str, rows: slice) -> NDArray[np.uint8]:
         entry = self._entries[name]
+        if entry.rows:
+            whole = entry._replace(shape=[max(entry.rows) + 1, *entry.shape[1:]])
+            return _mapped(self._parts, whole).take(entry.rows[rows], axis=0)
         order = conversion.row_order(self.architecture, name, entry.shape[0])
         return _mapped(self._parts, entry)[rows if order is None else order[rows]]
 
@@ -124,11 +129,16 @@ def _widened(stored: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
         return np.array(gguf.dequantize(stored, gguf.GGMLQuantizationType[dtype]), np.float32)
 
 
-def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
-    def numbers(entry: Entry) -> list[float]:
-        return list(_widened(_mapped(parts, entry), entry.dtype).ravel().tolist())
+def numbers_of(parts: list[Path], entry: Entry) -> list[float]:
+    return list(_widened(_mapped(parts, entry), entry.dtype).ravel().tolist())
 
-    metadata, entries = read_header(parts)
+
+def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
+    (metadata, entries), numbers = read_header(parts), partial(numbers_of, parts)
+    names = "".join(entries)
+    only_predicts = ".nextn." in names and "blk.0." not in names
+    if only_predicts or metadata.get("general.architecture") in _HEADS:
+        raise IsHead(name)
     try:
         metadata, entries = mended(metadata, entries)
         entries = with_scales(metadata["general.architecture"], entries, numbers)
@@ -143,7 +153,7 @@ def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
         return {
             "settings": settings,
             "entries": renamed(family, config, trunk),
-            "prediction": _prediction(family, settings, entries),
+            "prediction": prediction_entries(family, settings, entries, config.num_hidden_layers),
             "architecture": to_json(describe(name, config)),
             "tokenizer": describe_tokenizer(metadata),
             "sampling": {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")}
@@ -159,11 +169,11 @@ def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
         raise SetupError(f"cannot run {name}: {first_line(error)[:300]}") from error
 
 
-def _prediction(
-    family: str, settings: dict[str, Any], entries: dict[str, Entry]
+def prediction_entries(
+    family: str, settings: dict[str, Any], entries: dict[str, Entry], layers: int
 ) -> dict[str, Entry]:
     """Those of the layer after the model's last, if it is whole. The model runs without it."""
-    block = f"blk.{settings['num_hidden_layers']}."
+    block = f"blk.{layers}."
     stored = {n.replace(block, "blk.0."): e for n, e in entries.items() if n.startswith(block)}
     one = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "tie_word_embeddings": True}
     try:

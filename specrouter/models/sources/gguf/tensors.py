@@ -8,14 +8,26 @@ from typing import Any
 import gguf
 import numpy as np
 
+from specrouter.models.sources.gguf.families import FACTORS
 from specrouter.models.sources.gguf.header import Entry
-from specrouter.models.sources.gguf.settings import FACTORS
-from specrouter.models.sources.source import shapes_of
+from specrouter.models.sources.joined import pieces_of
+from specrouter.models.sources.source import INTERLEAVING, shapes_of, stacked_kinds, usual_name
 
 # Within a layer: the names that the package's table lacks, or that take no ".weight".
 _NAMES = {
     "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.in_proj_qkv.weight": "attn_qkv.weight",
+    "linear_attn.in_proj_z.weight": "attn_gate.weight",
+    **dict.fromkeys(("mamba.A_log", "mixer.A_log"), "ssm_a"),
+    **dict.fromkeys(("mamba.D", "mixer.D"), "ssm_d"),
+    **dict.fromkeys(("mamba.dt_bias", "mixer.dt_bias"), "ssm_dt.bias"),
+    "self_attn.sinks": "attn_sinks.weight",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+    "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "shared_mlp.gate_proj.weight": "ffn_gate_shexp.weight",
+    "shared_mlp.up_proj.weight": "ffn_up_shexp.weight",
+    "shared_mlp.output_linear.weight": "ffn_down_shexp.weight",
     "layer_scalar": "layer_output_scale.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
@@ -42,18 +54,28 @@ def renamed(family: str, config: Any, entries: dict[str, Entry]) -> dict[str, En
     left = {n: e for n, e in entries.items() if n not in FACTORS}
     found: dict[str, Entry] = {}
     names: dict[str, str] = {}
-    for name, shape in shapes.items():
-        block = f"blk.{_layer(name)}."
+
+    def in_file(name: str) -> str:
+        if suffix := _NAMES.get(name.split(".", 3)[-1]):
+            return f"blk.{_layer(name)}.{suffix}"
+        known = name.replace("model.", "backbone.", family.startswith("nemotron_h"))
+        return table.get_name(known, (".weight", ".bias")) or name
+
+    for name, shape in list(shapes.items()):
+        pieces = pieces_of(config, name, shape[0])
         if ".experts." in name:
-            found |= _experts(left, block, name, shape)
-        elif suffix := _NAMES.get(name.split(".", 3)[-1]):
-            names[block + suffix] = name
+            found |= _experts(left, name, shape, config.model_type == INTERLEAVING)
+        elif pieces and in_file(name) in left:
+            whole = _take(left, in_file(name), shape)
+            for piece, rows in pieces.items():
+                found[piece] = whole._replace(shape=[len(rows), *shape[1:]], rows=rows.tolist())
         else:
-            names[table.get_name(name, (".weight", ".bias")) or name] = name
+            shapes |= {piece: [len(rows), *shape[1:]] for piece, rows in pieces.items()}
+            names |= {in_file(each): each for each in pieces or [name]}
     _cut_joined(left, {theirs: shapes[ours] for theirs, ours in names.items()})
     for theirs, ours in names.items():
         if theirs in left or not ours.endswith(".bias"):
-            found[ours] = _take(left, theirs, shapes[ours])
+            found[usual_name(ours)] = _take(left, theirs, shapes[ours])
     for name in left:
         raise ValueError(f"it holds {name!r:.60}, which {family} models lack")
     for dtype in {entry.dtype for entry in found.values()}:
@@ -104,7 +126,8 @@ def _take(left: dict[str, Entry], name: str, shape: list[int]) -> Entry:
     if name not in left:
         raise ValueError(f"it lacks the tensor {name}; download it again")
     entry = left.pop(name)
-    if [n for n in entry.shape if n != 1] != [n for n in shape if n != 1]:
+    stored = [math.prod(entry.shape)] if len(shape) == 1 else entry.shape  # A norm may have groups.
+    if [n for n in stored if n != 1] != [n for n in shape if n != 1]:
         raise ValueError(f"its tensor {name} is {entry.shape}, and should be {shape}")
     row_bytes(entry := entry._replace(shape=shape))
     return entry
@@ -126,20 +149,21 @@ def _cut_joined(left: dict[str, Entry], wanted: dict[str, list[int]]) -> None:
                 left[part], first = _rows(whole, first, count), first + count
 
 
-def _experts(left: dict[str, Entry], block: str, name: str, shape: list[int]) -> dict[str, Entry]:
-    """Each expert's matrices within one of transformers' stacks."""
+def _experts(left: dict[str, Entry], name: str, shape: list[int], turned: bool) -> dict[str, Entry]:
+    """Each expert's matrices, or their biases, within one of transformers' stacks."""
     module, _, stack = name.rpartition(".")
-    kinds, (count, outputs, inputs) = stack.split("_")[:-1], shape
+    block, suffix = f"blk.{_layer(name)}.", "bias" if stack.endswith("_bias") else "weight"
+    kinds, count, (outputs, *inputs) = stacked_kinds(stack), shape[0], shape[1:][:: 1 - 2 * turned]
     outputs //= len(kinds)
-    together = f"{block}ffn_{'_'.join(kinds)}_exps.weight" in left
+    together = f"{block}ffn_{'_'.join(kinds)}_exps.{suffix}" in left
     found = {}
     for group in [kinds] if together else [[kind] for kind in kinds]:
         height = len(group) * outputs
-        entry = _take(left, f"{block}ffn_{'_'.join(group)}_exps.weight", [count, height, inputs])
-        entry = entry._replace(shape=[count * height, inputs])
+        entry = _take(left, f"{block}ffn_{'_'.join(group)}_exps.{suffix}", [count, height, *inputs])
+        entry = entry._replace(shape=[count * height, *inputs])
         for expert in range(count):
             for place, kind in enumerate(group):
                 matrix = _rows(entry, expert * height + place * outputs, outputs)
                 matrix = matrix._replace(scales=entry.scales[expert : expert + 1])
-                found[f"{module}.{expert}.{kind}_proj.weight"] = matrix
+                found[f"{module}.{expert}.{kind}_proj.{suffix}"] = matrix
     return found

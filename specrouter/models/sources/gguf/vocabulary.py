@@ -25,7 +25,16 @@ _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # Where other markers strip what follows them.
 _DIGITS_APART = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 # These take a word that is in the vocabulary whole, and begin each text with a token.
-_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken", "midm-2.0")
+_WHOLE_WORDS = (
+    "llama3",
+    "llama-v3",
+    "llama-bpe",
+    "falcon3",
+    "pixtral",
+    "tekken",
+    "midm-2.0",
+    "lfm2",
+)
 
 
 def describe_tokenizer(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -251,10 +251,12 @@ void attend(const Attention& a) {
   a.type == KvType::int8 ? attend_as<KvType::int8>(a) : attend_as<KvType::int16>(a);
 }
 
-void merge(const float* partials, int count, int dim, float* out) {
+// The sink is one more score, whose value is zero. Minus infinity stands for none.
+void merge(const float* partials, int count, int dim, float sink, float* out) {
   size_t stride = dim + kPartialExtra;
-  float top = kHidden, sum = 0;
+  float top = sink *= 1.44269504f;
   for (int c = 0; c < count; ++c) top = greater(top, partials[c * stride + dim]);
+  float sum = weight_of(splat(sink - top))[0];
   for (int d = 0; d < dim; d += kLanes) save(out + d, Floats{});
   for (const float* partial = partials; count--; partial += stride) {
     Floats weight = weight_of(splat(partial[dim] - top));

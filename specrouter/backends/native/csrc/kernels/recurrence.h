@@ -1,4 +1,4 @@
-// The gated delta rule, row by row. Its chunked form would round otherwise for each cut of a text.
+// The arithmetic of recurrent layers.
 #pragma once
 
 #include "simd.h"
@@ -13,10 +13,12 @@ void convolve(const Convolution& c, int first, int size, float* out) {
       Floats weights = load<Floats>(c.weights + size_t(tap) * c.channels + i);
       sum = fma(widen(load<Halves>(c.inputs[tap] + i)), weights, sum);
     }
-    save(out + i - first, sum / (1.0f + exponential(-sum)));
+    if (c.biases) sum += load<Floats>(c.biases + i);
+    save(out + i - first, c.silu ? sum / (1.0f + exponential(-sum)) : sum);
   }
 }
 
+// The delta rule runs row by row: its usual chunks would round otherwise for each cut of a text.
 // The state's columns do not mix, so a few of them, from `d`, go through all the rows while they
 // are in the nearest cache. They are stored together, as [key dimension][column].
 template <int Vectors>
@@ -61,6 +63,34 @@ void recur(const Recurrence& r) {
   int d = 0;
   for (; d + 4 * kLanes <= r.value_dim; d += 4 * kLanes) recur_from<4>(r, d);
   for (; d < r.value_dim; d += kLanes) recur_from<1>(r, d);
+}
+
+template <int Vectors>
+INLINE void combine_from(const Combination& c, int d, float* out) {
+  Floats sums[Vectors];
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    sums[v] = c.start ? c.scale * load<Floats>(c.start + d + v * kLanes) : Floats{};
+  }
+  const float* row = c.rows + d;
+  for (int i = 0; i < c.count; ++i, row += c.size) {
+    Floats factor = splat(c.factors[i]);
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      sums[v] = fma(load<Floats>(row + v * kLanes), factor, sums[v]);
+    }
+  }
+  UNROLL for (int v = 0; v < Vectors; ++v) save(out + d + v * kLanes, sums[v]);
+}
+
+void combine(const Combination& c, float* out) {
+  int d = 0;
+  for (; d + 64 <= c.size; d += 64) combine_from<64 / kLanes>(c, d, out);
+  for (; d < c.size; d += 16) combine_from<16 / kLanes>(c, d, out);
+}
+
+float dot_product(const float* a, const float* b, int size) {
+  Floats sum{};
+  for (int i = 0; i < size; i += kLanes) sum = fma(load<Floats>(a + i), load<Floats>(b + i), sum);
+  return total(sum);
 }
 
 }  // namespace

@@ -32,9 +32,19 @@ void rotate(float* head, const float* cosines, const float* sines, int dim) {
 void gate(Activation activation, const float* gate, const float* up, int size, float* out) {
   for (int i = 0; i < size; i += kLanes) {
     Floats g = load<Floats>(gate + i);
+    if (activation == Activation::squared) {
+      save(out + i, g < 0 ? Floats{} : g * g);
+      continue;
+    }
     Floats odds = activation == Activation::gelu ? g * (1.59576912f + 0.0713548163f * g * g) : g;
+    Floats factor = load<Floats>(up + i);
+    if (activation == Activation::clamped) {  // NaN stays NaN.
+      g = g > 7 ? splat(7.0f) : g;
+      odds = 1.702f * g;
+      factor = 1 + (factor > 7 ? splat(7.0f) : factor < -7 ? splat(-7.0f) : factor);
+    }
     Floats above = activation == Activation::sigmoid ? splat(1.0f) : g;
-    save(out + i, above / (1.0f + exponential(-odds)) * load<Floats>(up + i));
+    save(out + i, above / (1.0f + exponential(-odds)) * factor);
   }
 }
 

@@ -12,8 +12,9 @@
 
 namespace specrouter::isa {
 
-extern constinit const Kernels ISA{NAME_OF(ISA), layout,   quantise, expand,   encode,    multiply,
-                                   attend,       merge,    store,    hadamard, normalise, rotate,
-                                   gate,         soft_cap, halve,    convolve, recur,     read};
+extern constinit const Kernels ISA{NAME_OF(ISA), layout, quantise, expand,      encode,
+                                   multiply,     attend, merge,    store,       hadamard,
+                                   normalise,    rotate, gate,     soft_cap,    halve,
+                                   convolve,     recur,  combine,  dot_product, read};
 
 }  // namespace specrouter::isa

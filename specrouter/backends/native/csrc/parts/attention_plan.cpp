@@ -47,8 +47,9 @@ void AttentionPlan::list_queries(const Pass& pass, const SelfAttention& layer) {
       query.pages = table.data();
       query.skipped = reach ? std::max(0, (position - reach) / kPageSize - 1) : 0;
       query.end = position + 1 - query.skipped * kPageSize;
-      query.begin = layer.window ? std::max(0, query.end - layer.window)
-                                 : std::min(pass.earliest, query.end - 1);
+      query.begin = std::min(pass.earliest, query.end - 1);
+      if (layer.window) query.begin = std::max(query.begin, query.end - layer.window);
+      if (pass.sees_ahead) query.end += span->positions.back() - position;
       if (!queries.empty() && queries.back().query.skipped == query.skipped) {
         query.shared = row > first ? INT_MAX : (common - query.skipped) * kPageSize;
       }

@@ -2,6 +2,7 @@
 // experts' results, the likeliest first, whatever other rows chose.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "parts.h"
 
@@ -43,10 +44,12 @@ struct Mixing {
     int count = int(w.experts.size());
     float all = weigh(scores, count), kept = 1e-20f;  // Sigmoids may all be zero.
     for (int i = 0; i < w.chosen; ++i) {
-      float* best = std::max_element(scores, scores + count);
-      choices[i] = {int(best - scores), *best, 0};
-      kept += *best;
-      *best = -1;
+      int best = 0;
+      for (int e = 1; e < count; ++e) {
+        if (scores[e] + w.preferences[e] > scores[best] + w.preferences[best]) best = e;
+      }
+      choices[i] = {best, scores[best], 0};
+      kept += std::exchange(scores[best], -INFINITY);
     }
     for (int i = 0; i < w.chosen; ++i) {
       choices[i].share *= w.scales[choices[i].expert] / (w.normalised ? kept : all);
@@ -124,6 +127,7 @@ struct Mixing {
 
 void Experts::check(const Pass& pass) const {
   require(chosen > 0 && size_t(chosen) <= experts.size() && scales.size() == experts.size() &&
+              preferences.size() == experts.size() &&
               pass.fits(router, experts.size(), pass.width) && pass.fits(router_norm, pass.width),
           "a layer's router does not fit its experts");
   auto alike = [](const Shared& a, const Shared& b) {

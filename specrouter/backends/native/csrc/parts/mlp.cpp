@@ -5,9 +5,9 @@
 namespace specrouter {
 
 void Mlp::check(const Pass& pass) const {
-  require(down && pass.fits(down, pass.width, down->inputs()) &&
-              pass.fits(gate_up, size_t(2) * down->inputs() + gated),
-          "a layer's weights do not have the shapes of the model");
+  require(
+      down && pass.fits(down, pass.width, down->inputs()) && pass.fits(gate_up, hidden() + gated),
+      "a layer's weights do not have the shapes of the model");
 }
 
 void Mlp::run(Pass& pass, Flow flow) const {
@@ -19,7 +19,7 @@ void Mlp::run(Pass& pass, Flow flow) const {
     float* gate = projected + row * stride + first;
     pass.cpu.kernels.gate(activation, gate, gate + inner, count, gate);
     if (!gated) return;
-    float share = 1 / (1 + std::exp(-projected[row * stride + 2 * inner]));
+    float share = 1 / (1 + std::exp(-projected[row * stride + hidden()]));
     for (int i = 0; i < count; ++i) gate[i] *= share;
   };
   pass.project(*down, projected, stride, flow.out, pass.width, flow.accumulate, activate);

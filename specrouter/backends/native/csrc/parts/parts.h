@@ -18,7 +18,8 @@ struct SelfAttention {
   int rope;  // Among the pass's, or -1.
   float scale;
   bool gated;
-  Gains query_norm, key_norm, value_norm;
+  Gains query_norm, key_norm, value_norm;  // Of a head. The first two may cover all heads instead.
+  std::vector<float> sinks;                // If any, a score for each head that takes no value.
   float growth;  // Queries are multiplied by 1 + growth × log(1 + position / period).
   int period;
 
@@ -43,12 +44,44 @@ struct DeltaNet {
   void run(Pass& pass, Flow flow) const;
 };
 
+// A state that decays and takes in each row's key ⊗ value, behind a short convolution.
+struct Mamba2 {
+  static constexpr bool kRecurrent = true;
+
+  Shared input;  // The outputs' gates, values, keys (B), queries (C), and each head's step.
+  Shared output;
+  int groups, heads, key_dim, dim;
+  int layer;
+  std::vector<float> convolution, biases;  // [tap][channel], and for each channel or none.
+  std::vector<float> decays, step_biases, skips;
+  Gains norm;  // Each group's heads are normalised together.
+
+  void check(const Pass& pass) const;
+  void run(Pass& pass, Flow flow) const;
+};
+
+// A short convolution between two gates.
+struct ShortConvolution {
+  static constexpr bool kRecurrent = true;
+
+  Shared input;  // The gate before the convolution, the gate after it, and the values.
+  Shared output;
+  int layer;
+  std::vector<float> convolution, biases;
+
+  void check(const Pass& pass) const;
+  void run(Pass& pass, Flow flow) const;
+};
+
 struct Mlp {
   Stack gate_up;  // If `gated`, one more output scales the result through a sigmoid.
   Shared down;
   Activation activation;
   bool gated;
 
+  size_t hidden() const {
+    return size_t(activation == Activation::squared ? 1 : 2) * down->inputs();
+  }
   void check(const Pass& pass) const;
   void run(Pass& pass, Flow flow) const;
 };
@@ -60,7 +93,8 @@ struct Experts {
   Shared router;
   Gains router_norm;  // With none, the router reads what the experts do.
   std::vector<Mlp> experts;
-  std::vector<float> scales;  // For each expert.
+  std::vector<float> scales;       // For each expert.
+  std::vector<float> preferences;  // Added to the experts' weights, but only to choose among them.
   Scoring scoring;
   int chosen;
   bool normalised;  // Whether the chosen ones' shares add up to one.
@@ -79,6 +113,7 @@ struct LayerInput {
   void run(Pass& pass, Flow flow) const;
 };
 
-using Part = std::variant<SelfAttention, DeltaNet, Mlp, Experts, LayerInput>;
+using Part =
+    std::variant<SelfAttention, DeltaNet, Mamba2, ShortConvolution, Mlp, Experts, LayerInput>;
 
 }  // namespace specrouter

@@ -27,7 +27,7 @@ struct Attending {
   }
 
   void turn(float* values, const Gains& norm, const Row& row) const {
-    pass.normalised(values, norm, values);
+    if (norm.size() == size_t(w.dim)) pass.normalised(values, norm, values);
     if (w.rope >= 0) {
       size_t half = pass.ropes[w.rope].frequencies.size();
       const float* cosines = pass.angles[w.rope].data<float>() + row.index * 2 * half;
@@ -59,6 +59,15 @@ struct Attending {
     if (w.growth == 0 || row.position < w.period) return;
     float growth = 1 + w.growth * std::log(float(1 + row.position / w.period));
     for (int d = 0; d < w.dim; ++d) values[d] *= growth;
+  }
+
+  void normalise_across_heads() const {
+    if (w.query_norm.size() <= size_t(w.dim)) return;
+    pass.for_each_row("norm", outputs, [&](int row) {
+      float *queries = query(row, 0), *keys = query(row, w.heads);
+      pass.normalised(queries, w.query_norm, queries);
+      if (w.key_norm.size() > size_t(w.dim)) pass.normalised(keys, w.key_norm, keys);
+    });
   }
 
   // Threads take whole heads: neighbouring positions share the cache lines of a head's keys. Each
@@ -93,7 +102,8 @@ struct Attending {
   void finish(const PlannedQuery& planned, int kv_head, const float* partials, float* mixed) const {
     int head = kv_head * group + planned.member;
     float* out = mixed + planned.row * mixed_width + head * w.dim;
-    pass.cpu.kernels.merge(partials, planned.chunks(), w.dim, out);
+    pass.cpu.kernels.merge(partials, planned.chunks(), w.dim,
+                           w.sinks.empty() ? -INFINITY : w.sinks[head], out);
     if (!w.gated) return;
     pass.cpu.kernels.gate(Activation::sigmoid, query(planned.row, head) + w.dim, out, w.dim, out);
   }
@@ -141,8 +151,10 @@ void SelfAttention::check(const Pass& pass) const {
   require(
       pass.fits(output, pass.attended, all) && pass.fits(inputs, (1 + gated) * all + made * kept),
       "a layer's weights do not have the shapes of the model");
-  require(pass.fits(query_norm, dim) && pass.fits(key_norm, dim) && pass.fits(value_norm, dim),
-          "the norms of a layer's heads do not fit them");
+  bool across = query_norm.size() == all && key_norm.size() == kept && made == 2 && !gated;
+  require((across || (pass.fits(query_norm, dim) && pass.fits(key_norm, dim))) &&
+              pass.fits(value_norm, dim) && pass.fits(sinks, heads),
+          "the norms or sinks of a layer's heads do not fit them");
   require(rope < int(pass.ropes.size()) &&
               (rope < 0 || 2 * pass.ropes[rope].frequencies.size() <= size_t(dim)),
           "a rotary embedding is wider than its heads");
@@ -155,6 +167,7 @@ void SelfAttention::run(Pass& pass, Flow flow) const {
   Attending attending{*this, pass};
   float* projected = pass.projected.reserve<float>(pass.count() * attending.stride);
   pass.project_stream(inputs, flow.norm, projected, attending.stride);
+  attending.normalise_across_heads();
   attending.rotate_and_store();
   if (flow.last_state) pass.keep_wanted_rows(projected, attending.stride);
   float* mixed = pass.mixed.reserve<float>(pass.count() * attending.mixed_width);
