@@ -13,7 +13,16 @@ from typing import Any
 from specrouter.errors import SetupError
 from specrouter.models.arrays import namespace
 from specrouter.models.executor import PAGE_SIZE, Array, Span
-from specrouter.models.heads.head import EMBEDDING, OUTPUT, Head, Origin, Pieces, Rows, plain_layers
+from specrouter.models.heads.head import (
+    EMBEDDING,
+    OUTPUT,
+    Head,
+    Origin,
+    Pieces,
+    Rows,
+    plain_layers,
+    plain_name,
+)
 from specrouter.models.sources.source import Source
 
 _KEPT_BLOCKS = 64  # Drafts that can be under way. A guess names its block by a number below this.
@@ -99,6 +108,4 @@ class DFlash(Head):
 
 
 def _renamed(stored: str) -> str:
-    name = stored.removeprefix("model.").removeprefix("encoder.")
-    name = name.replace("output_norm_enc", "hidden_norm")
-    return f"model.{name}" if name.startswith(("layers.", "embed_tokens.")) else name
+    return plain_name(stored.replace("encoder.", "").replace("output_norm_enc", "hidden_norm"))

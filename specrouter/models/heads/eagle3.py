@@ -1,7 +1,5 @@
 """EAGLE-3: one layer on states from three depths of the target, often with a small vocabulary."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +9,12 @@ from specrouter.errors import SetupError
 from specrouter.models.executor import Array
 from specrouter.models.heads.head import (
     EMBEDDING,
-    OUTPUT,
     Head,
     Origin,
     Pieces,
     Rows,
     plain_layers,
+    plain_name,
     side_by_side,
 )
 from specrouter.models.parts.attention import Attention
@@ -52,16 +50,13 @@ class Eagle3(Head):
         self._normed_residual = bool(config.get("norm_before_residual"))
         self._normed_guess = bool(config.get("norm_output"))
 
-        self._open(_renamed)
+        self._open(lambda stored: plain_name(stored.replace("midlayer.", "layers.0.")))
         table = f"{EMBEDDING}.weight"
         if all(table in each.tensors for each in (self, target)) and np.array_equal(
             self.floats(table, _SAMPLE), target.floats(table, _SAMPLE)
         ):
             del self.tensors[table]
-        self._tokens = None
-        if "d2t" in self.tensors:  # How far each of its tokens lies from the target's id for it.
-            offsets = self.floats("d2t").astype(np.int64)
-            self._tokens = offsets + np.arange(len(offsets))
+        self._read_vocabulary()
 
     @staticmethod
     def recognises(config: dict[str, Any]) -> bool:
@@ -88,22 +83,8 @@ class Eagle3(Head):
         hidden = self._norm(pieces, "norm", stream)
         return hidden, hidden if self._normed_guess else stream
 
-    def score(
-        self, pieces: Pieces, hidden: Array, depths: list[int], texts: Sequence[Sequence[int]]
-    ) -> Array:
-        if self._tokens is None:
-            return pieces.score(OUTPUT, hidden, texts)
-        return self._widened(pieces.multiply(OUTPUT, hidden), self._tokens)
-
 
 def _taps(config: dict[str, Any], layers: int) -> tuple[int, ...]:
     # Within `eagle_config`, a number names the layer that a state leaves.
     left = (config.get("eagle_config") or {}).get(_TAPS) or ()
     return tuple(config.get(_TAPS) or [each + 1 for each in left] or (2, layers // 2, layers - 3))
-
-
-def _renamed(stored: str) -> str:
-    name = re.sub(r"^midlayer\.", "layers.0.", stored.removeprefix("model."))
-    if name.startswith(("layers.", "embed_tokens.")):
-        return f"model.{name}"
-    return "" if name.startswith(("t2d", "verifier_")) else name

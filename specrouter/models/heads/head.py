@@ -78,6 +78,7 @@ class Head(Safetensors):
         self.name = name
         self._origin = origin
         self._stored: Source | None = None  # What reads its tensors, if they are in no folder.
+        self._tokens: Array | None = None  # The target's id for each output, if it has only some.
         self.target = target
         self.taps = (len(target.architecture.layers),)
         self.guess_width = target.architecture.width
@@ -114,7 +115,9 @@ class Head(Safetensors):
     def score(
         self, pieces: Pieces, hidden: Array, depths: list[int], texts: Sequence[Sequence[int]]
     ) -> Array:
-        return pieces.score(OUTPUT, hidden, texts)
+        if self._tokens is None:
+            return pieces.score(OUTPUT, hidden, texts)
+        return self._widened(pieces.multiply(OUTPUT, hidden), self._tokens)
 
     def lowered_parts(self) -> Iterator[tuple[int, Part, Tensors]]:
         """Each with its layer. Look them up by identity: a hash takes in all of a rope's angles."""
@@ -151,6 +154,11 @@ class Head(Safetensors):
                 hub.fetch_file(self.name, path, self.folder)
         self.tensors = self._list_tensors(files, names)
         self._refuse_quantised()
+
+    def _read_vocabulary(self) -> None:
+        if "d2t" in self.tensors:  # How far each of its tokens lies from the target's id for it.
+            offsets = self.floats("d2t").astype(np.int64)
+            self._tokens = offsets + np.arange(len(offsets))
 
     def _refuse_quantised(self) -> None:
         if not self.in_blocks and (others := set(self.types) - FLOATS.keys()):
@@ -203,6 +211,14 @@ class Head(Safetensors):
 
 def side_by_side(*parts: Array) -> Array:
     return namespace(parts[0]).concatenate(parts, axis=1)
+
+
+def plain_name(stored: str) -> str:
+    """Of a tensor, as in a Llama model, or "" for one that serves only in training."""
+    name = stored.removeprefix("model.")
+    if name.startswith(("layers.", "embed_tokens.")):
+        return f"model.{name}"
+    return "" if name.startswith(("t2d", "verifier_")) else name
 
 
 def plain_layers(name: str, settings: dict[str, Any]) -> Architecture:

@@ -44,7 +44,6 @@ class Medusa(Head):
         outputs = self._numbered("lm_head.{}") or [OUTPUT]
         self._outputs = outputs + outputs[:1] * (self.depth - len(outputs))
         size = self.tensor(f"{outputs[0]}.weight").shape[0] if self.has(outputs[0]) else 0
-        self._tokens = None
         if "token_map" in self.tensors and self.tensor("token_map").shape == [size]:
             self._tokens = self.floats("token_map").astype(np.int64)
             size = config.get("vocab_size", 0)
