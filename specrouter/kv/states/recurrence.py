@@ -104,5 +104,7 @@ class Recurrence(LocalState):
 
 def _end_of(sought: list[int], tokens: list[int]) -> int:
     """Where it first ends, or 0."""
+    if not sought:
+        return 0
     start = "".join(map(chr, tokens)).find("".join(map(chr, sought)))
     return start + len(sought) if start >= 0 else 0
