@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,14 +13,18 @@ import psutil
 
 _PROCESS = Path("/proc/self")
 _PROCESSORS = Path("/sys/devices/system/cpu")
+_SYSCTL = Path("/usr/sbin/sysctl")
 _CONTEXT_BYTES = 512 << 20  # About what a CUDA context takes of a GPU, once a model is put there.
 # Of NVIDIA, whose device file may come only with its first use, and of AMD, WSL and Jetson.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 
 
 def cores() -> int:
-    """Physical cores, within the process's affinity and the quotas of its cgroups."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    """Physical cores, within the process's affinity and the quotas of its cgroups.
+
+    A Mac's efficiency cores are left out: every loop would end by waiting for one of them.
+    """
+    limits = [_performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if allowed := _allowed_processors():  # The hardware threads of one core count once.
         limits.append(len({_read(cpu / "topology/thread_siblings_list") or cpu for cpu in allowed}))
     for group in _cgroups("cpu"):
@@ -97,7 +102,25 @@ def processor() -> str:
     info = _read(Path("/proc/cpuinfo"))
     fields = ("model name", "cpu family", "model", "CPU part")
     found = (re.search(rf"^{field}\s*: (.+)$", info, re.MULTILINE) for field in fields)
-    return " ".join([platform.machine(), *(match[1] for match in found if match)])
+    on_mac = _sysctl("machdep.cpu.brand_string").values()
+    return " ".join([platform.machine(), *(match[1] for match in found if match), *on_mac])
+
+
+def _performance_cores() -> int:
+    """Of a Mac that has levels of cores, or else 0. More than one level may be fast."""
+    values = _sysctl("hw")
+    levels = (f"hw.perflevel{level}" for level in range(int(values.get("hw.nperflevels", 0))))
+    fast = (level for level in levels if values.get(f"{level}.name") != "Efficiency")
+    return sum(int(values.get(f"{level}.physicalcpu", 0)) for level in fast)
+
+
+def _sysctl(name: str) -> dict[str, str]:
+    """What macOS says under that name. Other systems say nothing."""
+    if platform.system() == "Darwin":
+        with suppress(OSError):
+            done = subprocess.run([_SYSCTL, name], capture_output=True, text=True)
+            return dict(re.findall(r"^(\S+): (.*)$", done.stdout, re.MULTILINE))
+    return {}
 
 
 def _allowed_processors() -> list[Path]:

@@ -106,6 +106,32 @@ def test_cores_and_nodes_are_those_of_the_allowed_processors(
     assert (machine.cores(), machine.numa_nodes()) == (cores, nodes)
 
 
+@pytest.mark.parametrize(
+    ("levels", "cores"),
+    [
+        ({"Performance": 8, "Efficiency": 4}, 8),
+        ({"Super": 6, "Performance": 12}, 18),
+        ({}, 64),  # A Mac that has one kind of core need not list it.
+    ],
+)
+def test_a_mac_counts_only_its_performance_cores(
+    limits_under, tmp_path, monkeypatch, levels, cores
+):
+    lines = ["machdep.cpu.brand_string: Apple M2 Max", "hw.physicalcpu: 64"]
+    lines += [f"hw.nperflevels: {len(levels)}"] * bool(levels)
+    for level, (name, count) in enumerate(levels.items()):
+        lines += [f"hw.perflevel{level}.physicalcpu: {count}", f"hw.perflevel{level}.name: {name}"]
+    (tmp_path / "values").write_text("\n".join(lines))
+    (sysctl := tmp_path / "sysctl").write_text(f'#!/bin/sh\ngrep "^$1" {tmp_path}/values\n')
+    sysctl.chmod(0o755)
+    monkeypatch.setattr(machine, "_SYSCTL", sysctl)
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    assert machine.cores() == cores
+    assert machine.processor().endswith(" Apple M2 Max")
+    sysctl.unlink()
+    assert machine.cores() == 64
+
+
 def test_cuda_is_asked_for_free_memory_only_where_nvml_cannot_say(monkeypatch):
     def by_uuid(uuid):
         if uuid != "GPU-card-0":
