@@ -205,14 +205,11 @@ def assistant(folder, family="gemma4"):
 
 
 def dflash(folder, style="authors"):
-    """transformers' own class. In its authors' format, here, a layer has a window."""
+    """transformers' own class. Its first layer's window is causal in its authors' format."""
     target, by_authors = tiny.family("qwen3", num_hidden_layers=4), style == "authors"
     settings = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "sliding_window": 12}
     settings |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    settings["layer_types"] = [
-        "sliding_attention" if by_authors else "full_attention",
-        "full_attention",
-    ]
+    settings["layer_types"] = ["sliding_attention", "full_attention"]
     own = {"target_layer_ids": [0, 2], "mask_token_id": 5, "block_size": 6}
     config = AutoConfig.for_model("muse_glimmer_assistant", **settings, **own)
     head = shaken(AutoModel.from_config(config))
@@ -233,7 +230,8 @@ def dflash(folder, style="authors"):
         states = states_of(target, text[:known])[0]
         block = target.model.embed_tokens(torch.tensor([[text[known], *[5] * 5]]))
         age = torch.arange(known, known + 6)[:, None] - torch.arange(known + 6)
-        masks = {"full_attention": age < 512, "sliding_attention": age < 12}
+        window = (age < 12) & (age >= (0 if by_authors else -5))
+        masks = {"full_attention": age < 512, "sliding_attention": window}
         masks = {kind: mask[None, None] for kind, mask in masks.items()}
         output = head(block, torch.cat([states[1], states[3]], dim=1)[None], masks)
         return target.lm_head(output.last_hidden_state[0, min(5, len(text) - known)])

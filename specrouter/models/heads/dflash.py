@@ -53,7 +53,8 @@ class DFlash(Head):
         self.depth, self._mask = own.get("block_size", 16) - 1, own["mask_token_id"]
         if not (0 < self.depth < _LONGEST_BLOCK and 0 <= self._mask < shape.vocabulary):
             raise ValueError("its block_size or its mask_token_id is impossible")
-        self.sees_ahead = not (own.get("is_causal") or own.get("causal"))
+        self._causal = [_is_causal(own, mixer.window) for mixer in described.mixers.values()]
+        self.sees_ahead = not all(self._causal)
         self.scratch_pages = self.depth // PAGE_SIZE + 2
         self._blocks: dict[int, Array] = {}
         self._numbers = count()
@@ -100,11 +101,27 @@ class DFlash(Head):
         return Span(tokens, positions, slots, table, len(tokens), pages[index] if copies else -1)
 
     def _fill(self, pieces: Pieces, span: Span) -> Array:
-        rows = Rows([span], span.tokens, [], list(range(span.wanted)))
         stream = pieces.embed(span.tokens)
-        for index in range(len(self.architecture.layers)):
+        for index, causal in enumerate(self._causal):
+            spans = _row_by_row(span) if causal and self.sees_ahead else [span]
+            rows = Rows(spans, span.tokens, [], list(range(span.wanted)))
             stream = self._layer(pieces, index, rows, stream)
         return self._norm(pieces, "norm", stream)
+
+
+def _is_causal(own: dict[str, Any], window: int) -> bool:
+    """Whether a layer hides the block's later rows. Unless told, its authors' do so only with a
+    window, and transformers' never."""
+    told = (own[key] for key in ("is_causal", "causal") if own.get(key) is not None)
+    return bool(next(told, window and "dflash_config" in own))
+
+
+def _row_by_row(span: Span) -> list[Span]:
+    """No row sees beyond its own span."""
+    return [
+        Span([token], [span.positions[i]], [span.slots[i]], span.pages, 1, -1 if i else span.fork)
+        for i, token in enumerate(span.tokens)
+    ]
 
 
 def _renamed(stored: str) -> str:
