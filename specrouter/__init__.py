@@ -10,13 +10,16 @@ _ON_FIRST_USE = {
     "Logprob": "specrouter.sampling.logprobs",
     "Options": "specrouter.engine.options",
     "Output": "specrouter.engine.request",
+    "ParsedOutput": "specrouter.parsed_output",
     "SpecRouter": "specrouter.library",
+    "ToolCall": "specrouter.parsed_output",
 }
 
 if TYPE_CHECKING:
     from specrouter.engine.options import Options
     from specrouter.engine.request import Output
     from specrouter.library import SpecRouter
+    from specrouter.parsed_output import ParsedOutput, ToolCall
     from specrouter.sampling.logprobs import Logprob
 else:
 
@@ -35,8 +38,10 @@ __all__ = [
     "Logprob",
     "Options",
     "Output",
+    "ParsedOutput",
     "RequestError",
     "SetupError",
     "SpecRouter",
     "SpecRouterError",
+    "ToolCall",
 ]

@@ -1,5 +1,6 @@
 """SpecRouter as a Python library."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Generator, Sequence
@@ -17,12 +18,13 @@ from specrouter.engine.policy import parse_speculation
 from specrouter.engine.reports import ChainReport, ProfileReport
 from specrouter.engine.request import Output, Request
 from specrouter.errors import SetupError, SpecRouterError
-from specrouter.intake.checks import Prompt, build_request
+from specrouter.intake.checks import Prompt, request_and_turn
 from specrouter.intake.sampling import check_defaults, sampling_defaults
 from specrouter.kv.cache import KvCache
 from specrouter.kv.disk.folder import Folder
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import PoolSpec, choose_pool, with_quantization
+from specrouter.parsed_output import OutputParser, ParsedOutput
 from specrouter.profiling.calibration import starting_profile
 
 
@@ -90,16 +92,16 @@ class SpecRouter:
         self.engine = Engine(assemble(self.pool, cache, profile, self.options))
         self._closer = weakref.finalize(self, self.engine.close)
 
-    def generate(self, prompt: Prompt, **settings: Any) -> Output:
+    def generate(self, prompt: Prompt, **settings: Any) -> ParsedOutput:
         """The whole answer. `settings` are named as in the HTTP API."""
-        return Output.join(self.stream(prompt, **settings))
+        return ParsedOutput.join(self.stream(prompt, **settings))
 
-    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Output, None, None]:
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[ParsedOutput, None, None]:
         """The answer, a step at a time. Closing the iterator cancels the rest."""
-        request = build_request(self.pool, prompt, defaults=self.defaults, **settings)
+        request, parser = self._prepare(prompt, settings)
         for warning in request.warnings:
             warnings.warn(warning, stacklevel=2)
-        return self._outputs(request)
+        return self._outputs(request, parser)
 
     def pin(self, speculation: object) -> None:
         """Pins a chain, turns speculation "off" or returns to "auto", from the next step on."""
@@ -123,7 +125,17 @@ class SpecRouter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _outputs(self, request: Request) -> Generator[Output, None, None]:
+    def _prepare(
+        self, prompt: Prompt, settings: dict[str, Any], abandoned: threading.Event | None = None
+    ) -> tuple[Request, OutputParser]:
+        request, turn = request_and_turn(
+            self.pool, prompt, abandoned, defaults=self.defaults, **settings
+        )
+        return request, OutputParser(request, turn)
+
+    def _outputs(
+        self, request: Request, parser: OutputParser
+    ) -> Generator[ParsedOutput, None, None]:
         outputs: SimpleQueue[Output | SpecRouterError] = SimpleQueue()
         self.engine.submit({request: outputs.put})
         try:
@@ -131,7 +143,7 @@ class SpecRouter:
                 output = outputs.get()
                 if isinstance(output, SpecRouterError):
                     raise output
-                yield output
+                yield parser.parse(output)
                 if output.finish_reason:
                     return
         finally:

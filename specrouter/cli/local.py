@@ -4,8 +4,6 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
 
-from specrouter.chat.conversation import Conversation
-from specrouter.chat.events import Event, Reasoning, Text
 from specrouter.cli.answers import Messages, Piece
 from specrouter.library import SpecRouter
 
@@ -18,17 +16,9 @@ class Local:
         self._settings = settings
 
     def stream(self, prompt: str | Messages) -> Generator[Piece, None, None]:
-        pool, parser = self._router.pool, None
-        if not isinstance(prompt, str):
-            parser = Conversation(messages=prompt).turn(pool.tokenizer, pool.context).parser()
         with closing(self._router.stream(prompt, **self._settings)) as outputs:
             for output in outputs:
-                text, reason = output.text, output.finish_reason
-                events: list[Event] = parser.feed(text, reason) if parser else [Text(text)]
+                chains = output.metrics.report()["chains"] if output.metrics else ()
                 yield Piece(
-                    "".join(event.text for event in events if isinstance(event, Text)),
-                    "".join(event.text for event in events if isinstance(event, Reasoning)),
-                    output.proposers,
-                    reason,
-                    output.metrics.report()["chains"] if output.metrics else (),
+                    output.content, output.thinking, output.proposers, output.finish_reason, chains
                 )

@@ -1,7 +1,9 @@
 """Turns what a user asks for into a request that cannot disturb the engine."""
 
 import secrets
+import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, cast
 
@@ -14,6 +16,7 @@ from specrouter.errors import RequestError
 from specrouter.intake.compiler import compile_grammar
 from specrouter.intake.grammars import Kind, Shape, grammar_of
 from specrouter.intake.sampling import build_sampling, check_number, check_tokens
+from specrouter.intake.tools import ToolChoice, read_tools
 from specrouter.models.pool import Pool
 from specrouter.sampling.noise import key_of, uniform
 
@@ -33,32 +36,48 @@ GUIDED: dict[str, Kind] = {
 }
 
 
-def build_request(
+def build_request(pool: Pool, prompt: Prompt, **settings: Any) -> Request:
+    """From the library's arguments, ready to run."""
+    return request_and_turn(pool, prompt, None, **settings)[0]
+
+
+def request_and_turn(
     pool: Pool,
     prompt: Prompt,
+    abandoned: threading.Event | None,
+    /,
     *,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     tools: Sequence[Mapping[str, Any]] | None = None,
+    tool_choice: ToolChoice | None = None,
+    parallel_tool_calls: bool = True,
     reasoning_effort: str | None = None,
     continue_final_message: bool = False,
     **settings: Any,
-) -> Request:
-    """From the library's arguments, ready to run."""
-    asked: Prompt | Turn = prompt
+) -> tuple[Request, Turn | None]:
+    """A chat also has a turn, which reads its answer. Setting `abandoned` stops any compiling."""
+    shown, calling = read_tools(tools, tool_choice, parallel_tool_calls)
+    turn = None
     if len(prompt) and isinstance(prompt[0], Mapping):
-        asked = Conversation(
+        turn = Conversation(
             messages=prompt,
             variables=chat_template_kwargs,
-            tools=[dict(tool) for tool in tools or ()],
+            tools=shown,
+            calling=calling,
             effort=reasoning_effort,
             continues=continue_final_message,
         ).turn(pool.tokenizer, pool.context)
+    elif calling.required:
+        raise RequestError("tool_choice needs a prompt of chat messages", "tool_choice")
     given = ((name, kind, settings.pop(name, None)) for name, kind in GUIDED.items())
     shapes = [Shape(*each) for each in given if each[-1] is not None]
-    request = check_request(pool, asked, shapes=shapes, **settings)
+    request = check_request(pool, turn or prompt, shapes=shapes, **settings)
     if request.grammar:
-        compile_grammar(request.grammar, pool.tokenizer)
-    return request
+        compile_grammar(request.grammar, pool.tokenizer, abandoned)
+    if shown and not turn:
+        warning = "tools: they are left out, because the prompt is not chat messages"
+        request = replace(request, warnings=(*request.warnings, warning))
+    return request, turn
 
 
 def check_request(
