@@ -13,13 +13,17 @@ _NOT_ENTRIES = ("features", "schema", "tags", "authors")
 
 
 def json_entries(path: Path, text: str) -> Entries:
-    """Its values may follow one another, whether or not each keeps to a line."""
+    """Its values may follow one another, whether or not each keeps to a line. Where most do, a
+    line that is not JSON is an entry too: the ValueError that says why."""
     values, decoder, start, end, line = Entries(), json.JSONDecoder(), 0, 0, 1
     while found := _VALUE.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except (RecursionError, ValueError) as error:
+            lines = _line_by_line(text)
+            if 2 * sum(isinstance(entry, ValueError) for _, entry in lines) <= len(lines):
+                return lines
             raise SetupError(f"{path}, line {line}: not valid JSON: {_cause(error)}") from error
         values.append((f"line {line}", value))
     if len(values) != 1:
@@ -27,15 +31,28 @@ def json_entries(path: Path, text: str) -> Entries:
     return [(f"entry {n}", entry) for n, entry in enumerate(_listed(path, values[0][1]), 1)]
 
 
-def _cause(error: Exception) -> str:
+def _line_by_line(text: str) -> Entries:
+    entries = Entries()
+    for number, line in enumerate(text.split("\n"), 1):
+        if _VALUE.search(line):
+            try:
+                entry = json.loads(line.lstrip("\ufeff"))
+            except (RecursionError, ValueError) as error:
+                entry = ValueError(f"not valid JSON: {_cause(error, number)}")
+            entries.append((f"line {number}", entry))
+    return entries
+
+
+def _cause(error: Exception, first_line: int = 1) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return "too deep or too large"
     before, after = error.doc[: error.pos], error.doc[error.pos :]
+    line = first_line + error.lineno - 1
     if after.startswith(("//", "/*", "#")):
-        return f"remove the comment on line {error.lineno}"
+        return f"remove the comment on line {line}"
     if before.rstrip().endswith(",") and after.startswith(("}", "]")):
-        return f"remove the comma before the {after[0]} on line {error.lineno}"
-    return str(error)
+        return f"remove the comma before the {after[0]} on line {line}"
+    return f"{error.msg}: line {line} column {error.colno}"
 
 
 def _listed(path: Path, whole: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 from specrouter.errors import SetupError
 from specrouter.files import read_text
@@ -26,13 +27,11 @@ _PARAGRAPHS = re.compile(r"\S[ \t]*\n[ \t]*\S.*\n[ \t]*\n\s*\S")  # Two lines, t
 
 def read_prompts(path: Path) -> list[Sample]:
     samples, empty, doubts = [], [], set[str]()
-    for place, entry in _entries(path):
+    for place, entry in read_entries(path):
         try:
-            sample = sample_of(entry, doubts)
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise SetupError(
-                f"{path}, {place}: no prompt here; give a string, or text under {USUAL_KEYS}"
-            ) from error
+            sample = prompt_in(entry, doubts)
+        except ValueError as error:
+            raise SetupError(f"{path}, {place}: {error}") from error
         if sample.messages:
             samples.append(sample)
         else:
@@ -49,7 +48,18 @@ def read_prompts(path: Path) -> list[Sample]:
     return samples
 
 
-def _entries(path: Path) -> Entries:
+def prompt_in(entry: Any, doubts: set[str]) -> Sample:
+    """As `sample_of`, but any failure is a ValueError that names the cause and the fix."""
+    if isinstance(entry, ValueError):
+        raise entry
+    try:
+        return sample_of(entry, doubts)
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise ValueError(f"no prompt here; give a string, or text under {USUAL_KEYS}") from error
+
+
+def read_entries(path: Path) -> Entries:
+    """An entry that cannot be read, where the others can, is the ValueError that says why."""
     suffix = path.suffix.lower()
     if _UNREAD.fullmatch(suffix):
         raise SetupError(f"{path}: {suffix} files are not read; save it as CSV, JSON or plain text")

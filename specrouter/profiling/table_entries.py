@@ -46,17 +46,20 @@ def table_entries(path: Path, text: str) -> Entries:
     keys = list(map(key_of, rows.pop(start))) if header else ["prompt"]
     if twice := [key for key in PROMPT_KEYS if keys.count(key) > 1]:
         raise SetupError(f"{path}, line {start}: two columns are named {twice[0]}; rename one")
-    for line, cells in rows.items():
-        if any(cells[len(keys) :]):
-            raise SetupError(
-                f"{path}, line {line}: {len(cells)} cells under a header of {len(keys)}; put "
-                "quotes around a cell that holds the separator"
-            )
     return [
-        (f"line {line}", dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False)))
+        (f"line {line}", _entry(keys, cells))
         for line, cells in rows.items()
         if list(map(key_of, cells)) != keys  # Files that were joined repeat their header.
     ]
+
+
+def _entry(keys: list[str], cells: list[str]) -> dict[str, str] | ValueError:
+    if any(cells[len(keys) :]):
+        return ValueError(
+            f"{len(cells)} cells under a header of {len(keys)}; put quotes around a cell that "
+            "holds the separator"
+        )
+    return dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
 
 
 def _rows(path: Path, text: str, start: int, separator: str) -> dict[int, list[str]]:
