@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig, Qwen3Config
 from transformers.modeling_layers import MtpModel
 from transformers.models.llama import modeling_llama as llama
 
@@ -204,39 +204,80 @@ def assistant(folder, family="gemma4"):
     return Made(tiny.save(target, folder / "target"), folder / "head", reference)
 
 
-def dflash(folder, style="authors"):
-    """transformers' own class. Its first layer's window is causal in its authors' format."""
-    target, by_authors = tiny.family("qwen3", num_hidden_layers=4), style == "authors"
-    settings = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "sliding_window": 12}
-    settings |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    settings["layer_types"] = ["sliding_attention", "full_attention"]
+DFLASH = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "sliding_window": 12}
+DFLASH |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def dflash_network(layer_types):
+    """transformers' own class, and its tensors as the other formats name them."""
     own = {"target_layer_ids": [0, 2], "mask_token_id": 5, "block_size": 6}
-    config = AutoConfig.for_model("muse_glimmer_assistant", **settings, **own)
+    config = AutoConfig.for_model(
+        "muse_glimmer_assistant", **DFLASH, **own, layer_types=layer_types
+    )
     head = shaken(AutoModel.from_config(config))
+    names = {
+        "encoder.fc.weight": "fc.weight",
+        "encoder.output_norm_enc.weight": "hidden_norm.weight",
+    }
+    return head, own, {names.get(name, name): value for name, value in head.state_dict().items()}
+
+
+def filled_block(head, target, text, known, causal):
+    """Only a layer with a window is ever causal."""
+    states = states_of(target, text[:known])[0]
+    block = target.model.embed_tokens.weight[None, [text[known], *[5] * 5]]
+    age = torch.arange(known, known + 6)[:, None] - torch.arange(known + 6)
+    window = (age < 12) & (age >= (0 if causal else -5))
+    masks = {"full_attention": age < 512, "sliding_attention": window}
+    masks = {kind: mask[None, None] for kind, mask in masks.items()}
+    return head(block, torch.cat([states[1], states[3]], dim=1)[None], masks).last_hidden_state[0]
+
+
+def dflash(folder, style="authors"):
+    """The first layer has a window, which is causal in its authors' format."""
+    target, by_authors = tiny.family("qwen3", num_hidden_layers=4), style == "authors"
+    head, own, tensors = dflash_network(kinds := ["sliding_attention", "full_attention"])
     if by_authors:
-        names = {
-            "encoder.fc.weight": "fc.weight",
-            "encoder.output_norm_enc.weight": "hidden_norm.weight",
-        }
-        written = settings | {"model_type": "qwen3", "architectures": ["DFlashDraftModel"]}
+        written = DFLASH | {"model_type": "qwen3", "architectures": ["DFlashDraftModel"]}
         written |= {"dflash_config": own, "use_sliding_window": True, "vocab_size": 258}
-        written |= {"rms_norm_eps": config.rms_norm_eps, "max_position_embeddings": 512}
-        written |= {"rope_theta": config.rope_parameters["rope_theta"]}
-        write(folder / "head", written, {names.get(n, n): v for n, v in head.state_dict().items()})
+        written |= {"rms_norm_eps": head.config.rms_norm_eps, "max_position_embeddings": 512}
+        written |= {"rope_theta": head.config.rope_parameters["rope_theta"], "layer_types": kinds}
+        write(folder / "head", written, tensors)
     else:
         head.save_pretrained(folder / "head")
 
     def reference(text, known):
-        states = states_of(target, text[:known])[0]
-        block = target.model.embed_tokens(torch.tensor([[text[known], *[5] * 5]]))
-        age = torch.arange(known, known + 6)[:, None] - torch.arange(known + 6)
-        window = (age < 12) & (age >= (0 if by_authors else -5))
-        masks = {"full_attention": age < 512, "sliding_attention": window}
-        masks = {kind: mask[None, None] for kind, mask in masks.items()}
-        output = head(block, torch.cat([states[1], states[3]], dim=1)[None], masks)
-        return target.lm_head(output.last_hidden_state[0, min(5, len(text) - known)])
+        block = filled_block(head, target, text, known, causal=by_authors)
+        return target.lm_head(block[min(5, len(text) - known)])
 
     return Made(tiny.save(target, folder / "target"), folder / "head", reference)
+
+
+def speculators_dflash(folder, usual=True):
+    """Usually its windows are causal, and it has some of the target's outputs. The other one has
+    them all, sees ahead, drafts from its first row too, and is for a target that scales tokens."""
+    target = tiny.family("qwen3", num_hidden_layers=4) if usual else tiny.family("gemma3")
+    head, _, tensors = dflash_network(kinds := ["sliding_attention"] * 2)
+    same = {key: getattr(head.config, key) for key in ("rms_norm_eps", "rope_parameters")}
+    layers = Qwen3Config(
+        **DFLASH, **same, vocab_size=258, use_sliding_window=True, layer_types=kinds
+    )
+    tokens = torch.randperm(258)[: 200 if usual else 258].sort().values
+    outputs = target.lm_head.weight[tokens]
+    if usual:
+        tensors |= {"d2t": tokens - torch.arange(200), "t2d": torch.isin(torch.arange(258), tokens)}
+        tensors["lm_head.weight"] = outputs
+    written = {"speculators_model_type": "dflash", "draft_vocab_size": len(tokens), "block_size": 6}
+    written |= {"transformer_layer_config": layers.to_diff_dict(), "mask_token_id": 5}
+    written |= {"aux_hidden_state_layer_ids": [1, 3], "target_hidden_size": None}
+    written |= {"sliding_window_non_causal": not usual, "sample_from_anchor": not usual}
+
+    def reference(text, known):
+        block = filled_block(head, target, text, known, causal=usual)
+        return spread(outputs @ block[min(5, len(text) - known - (not usual))], tokens)
+
+    saved = write(folder / "head", written, tensors)
+    return Made(tiny.save(target, folder / "target"), saved, reference)
 
 
 KINDS = {
@@ -248,6 +289,8 @@ KINDS = {
     "speculators' eagle3": lambda folder: eagle3(folder, "speculators"),
     "dflash": dflash,
     "transformers' dflash": lambda folder: dflash(folder, "transformers"),
+    "speculators' dflash": speculators_dflash,
+    "speculators' dflash with its options": lambda folder: speculators_dflash(folder, False),
     "assistant": assistant,
     "assistant of a mixture": lambda folder: assistant(folder, "gemma4_moe"),
 }

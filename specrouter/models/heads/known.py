@@ -23,18 +23,23 @@ log = logging.getLogger(__name__)
 
 _KINDS = (Assistant, DFlash, Eagle3, Medusa)
 _PREDICTING = ("qwen3_5", "qwen3_next")  # The families that have a layer for that.
+_SPECULATORS = "speculators_model_type"  # In the config of every head that that library writes.
 _OWN = "mtp"  # The name in chains of a head that came with the target.
 
 
 def is_head(name: str) -> bool:
     """Its config must have been fetched."""
     config = _config(name)
-    return any(kind.recognises(config) for kind in _KINDS)
+    return _SPECULATORS in config or any(kind.recognises(config) for kind in _KINDS)
 
 
 def open_head(name: str, target: Source) -> Head:
     config = _config(name)
-    kind = next(kind for kind in _KINDS if kind.recognises(config))
+    if not (kind := next((kind for kind in _KINDS if kind.recognises(config)), None)):
+        raise SetupError(
+            f"{name} is a {config[_SPECULATORS]!r:.40} head, which is not supported; of those that "
+            "speculators trains, choose an eagle3 or a dflash one"
+        )
     with _explained(name):
         return kind(name, hub.fetch_folder(name), target, config)
 
