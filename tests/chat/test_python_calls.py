@@ -15,11 +15,12 @@ from specrouter.sampling.json_schema import Schema
 TEXTS = st.text("ab '\"\\\n,()[]é😀", max_size=12)
 PLAIN = st.none() | st.booleans() | st.integers() | TEXTS
 VALUES = st.recursive(PLAIN, lambda v: st.lists(v) | st.dictionaries(TEXTS, v), max_leaves=5)
+PARAMETERS = {"properties": {"$top": {}, "page[a size]": {}}}
 
 
 def read(form, text, piece=1000):
     """The answer's words, and each call's JSON."""
-    parser = FormatParser(form, Reader({"f": Schema({}, {})}, several=True), "answer")
+    parser = FormatParser(form, Reader({"f": Schema(PARAMETERS, {})}, several=True), "answer")
     events = [e for i in range(0, len(text), piece) for e in parser.feed(text[i : i + piece], None)]
     words, calls = "", []
     for event in [*events, *parser.feed("", "stop")]:
@@ -48,6 +49,11 @@ def test_any_values_are_read_back_however_the_text_is_cut(form, calls, spell, pi
 def test_a_string_may_hold_its_own_quote_as_the_template_writes_it():
     _, [call] = read(LFM2, "<|tool_call_start|>[f(x='it's print('a')', y=1)]<|tool_call_end|>")
     assert json.loads(call) == {"x": "it's print('a')", "y": 1}
+
+
+def test_a_listed_key_need_not_be_a_name_in_python():
+    text = '<function_calls>f($top="a", page[a size]=2, x=3)</function_calls>'
+    assert read(OLMO3, text, 1) == ("", ['{"$top": "a", "page[a size]": 2, "x": 3}'])
 
 
 def test_a_call_that_is_cut_short_is_not_closed_and_an_unknown_one_stays_text():

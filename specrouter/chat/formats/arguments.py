@@ -20,16 +20,25 @@ class Argument(NamedTuple):
 
 def arguments_of(lark: Lark, parameters: Schema) -> list[Argument] | None:
     """Those that a grammar is to allow. None if it leaves them all to the model."""
-    if parameters.keywords == {"type", "$ref"}:
-        parameters = parameters.part({"$ref": parameters.node["$ref"]})
-    [whole] = parameters.options if len(parameters.options) == 1 else [parameters]
-    keys = dict.fromkeys([*whole.get("properties", dict), *whole.required])
+    whole, keys = _opened(parameters), keys_of(parameters)
     free = not keys and whole.member("").node is not False
     held = {"type"} if free and whole.member("").keywords else _WRITTEN_OUT
     for keyword in sorted(whole.keywords - held):
         lark.forgo(keyword, "#", "this model's calls can be held only to a list of arguments")
     required = set(whole.required)
     return None if free else [Argument(key, whole.member(key), key in required) for key in keys]
+
+
+def keys_of(parameters: Schema) -> list[str]:
+    whole = _opened(parameters)
+    return list(dict.fromkeys([*whole.get("properties", dict), *whole.required]))
+
+
+def _opened(parameters: Schema) -> Schema:
+    if parameters.keywords == {"type", "$ref"}:
+        parameters = parameters.part({"$ref": parameters.node["$ref"]})
+    [whole] = parameters.options if len(parameters.options) == 1 else [parameters]
+    return whole
 
 
 def is_text(schema: Schema) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specrouter.chat.cursor import SPACE, Reading
-from specrouter.chat.formats.arguments import arguments_of, as_json, is_text, texts_of
+from specrouter.chat.formats.arguments import arguments_of, as_json, is_text, keys_of, texts_of
 from specrouter.chat.formats.named_calls import NamedCalls
 from specrouter.chat.reader import Reader
 from specrouter.sampling.json_schema import Schema
@@ -29,15 +29,16 @@ class PythonCalls(NamedCalls):
 
     def read_arguments(self, reader: Reader, name: str) -> Reading[bool]:
         """Their JSON is closed only if the model has closed them, so a broken call shows as one."""
-        key = yield from _take_key(reader)
+        odd = [f"{key}=" for key in keys_of(reader.functions[name]) if not key.isidentifier()]
+        key = yield from _take_key(reader, odd)
         if not ((key or (yield from reader.sees(")"))) and reader.begin(name)):
             return False
         reader.argue("{")
         while key:
             reader.argue(f"{quoted(key)}: ")
-            yield from self._read_value(reader)
+            yield from self._read_value(reader, odd)
             yield from reader.take_spaced(",")
-            key = yield from _take_key(reader)
+            key = yield from _take_key(reader, odd)
             reader.argue(", " * bool(key))
         reader.argue("}" * (yield from reader.sees(")")))
         return True
@@ -53,7 +54,7 @@ class PythonCalls(NamedCalls):
             rest = lark.rule(f'", " {item}' if required else f'", " {item} | {rest}')
         return first
 
-    def _read_value(self, reader: Reader) -> Reading[None]:
+    def _read_value(self, reader: Reader, odd: list[str]) -> Reading[None]:
         yield from reader.skip(SPACE)
         if (quote := (yield from reader.peek())) not in ("'", '"'):
             value = (yield from _literal(reader)).strip()
@@ -64,17 +65,17 @@ class PythonCalls(NamedCalls):
         while (yield from reader.pass_on(reader.argue_string, quote, "\\")):
             if (yield from reader.next()) != quote:
                 yield from _read_escape(reader)
-            elif (yield from self._ends_value(reader)):
+            elif (yield from self._ends_value(reader, odd)):
                 reader.argue('"')
                 return
             else:
                 reader.argue_string(quote)
 
-    def _ends_value(self, reader: Reader) -> Reading[bool]:
+    def _ends_value(self, reader: Reader, odd: list[str]) -> Reading[bool]:
         """Templates show strings with no escapes, so a quote closes one only before what can follow
         an argument."""
         start = reader.at
-        ends = (yield from reader.take_spaced(",")) and bool((yield from _take_key(reader)))
+        ends = (yield from reader.take_spaced(",")) and bool((yield from _take_key(reader, odd)))
         if not ends and (yield from reader.take_spaced(")")):
             followers = self.between[0], "]", self.closer
             ends = not (yield from reader.peek()) or (yield from reader.sees(*followers))
@@ -82,10 +83,14 @@ class PythonCalls(NamedCalls):
         return ends
 
 
-def _take_key(reader: Reader) -> Reading[str]:
-    """Reads white space and then, if they come next, a key and its equals sign."""
+def _take_key(reader: Reader, odd: list[str]) -> Reading[str]:
+    """Reads white space and then, if they come next, a key and its equals sign. `odd` has those of
+    the function that are no names in Python, such as "$top=", which templates write as they are."""
     yield from reader.skip(SPACE)
-    start, key = reader.at, (yield from reader.name())
+    start = reader.at
+    if (yield from reader.take(*odd)):
+        return reader.since(start)[:-1]
+    key = yield from reader.name()
     if key and (yield from reader.take_spaced("=")):
         return key
     reader.at = start
