@@ -32,6 +32,7 @@ TEMPLATES = {
     **dict.fromkeys(("qwen3", "qwen3_thinking_2507", "qwen3_5_think", "nemotron_3_nano"), True),
     **dict.fromkeys(("glm4moe", "glm4_7", "gemma4_v5", "mistral_medium_3_5", "gptoss"), True),
     **dict.fromkeys(("qwen2_5", "qwen3_coder", "llama3_1", "llama3_2", "granite4"), False),
+    **dict.fromkeys(("olmo3_instruct", "olmo3_instruct_v3", "lfm2_2_5_v4"), False),
     **dict.fromkeys(("smollm3", "smollm2", "gemma3", "mistral"), False),
 }
 

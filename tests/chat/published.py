@@ -16,7 +16,7 @@ from tests import tiny
 
 ON_THE_HUB = {"granite4": "ibm-granite/granite-4.0-350m", "smollm3": "HuggingFaceTB/SmolLM3-3B"}
 _MARKER = re.compile(
-    r"<\|[\w\"]+\|?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]"
+    r"<\|[\w\"]+\|?>|<\w+\|>|</?(?:think|tool_call|function_calls|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]"
 )
 
 

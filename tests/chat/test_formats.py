@@ -124,6 +124,7 @@ NESTED = {
         "gptoss",
         "llama3_1",
         "mistral_medium_3_5",
+        "olmo3_instruct",
         "smollm2",
     ],
 )
