@@ -114,11 +114,13 @@ def spread(logits, tokens):
 
 
 def eagle3(folder, style="authors"):
-    """Built from transformers' Llama. `speculators`' format here has each of its options."""
+    """Built from transformers' Llama. By default `speculators` has a window and one norm of the
+    states. With "options" it has a norm for each, and lists a rope for each kind of layer."""
     target, by_authors = tiny.family("qwen3", num_hidden_layers=6), style == "authors"
     settings = {"vocab_size": 258, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
     settings |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = LlamaConfig(**settings, attn_implementation="sdpa")
+    rope = {"rope_type": "default", "rope_theta": 1e4 if by_authors else 300.0}
+    config = LlamaConfig(**settings, rope_parameters=rope, attn_implementation="sdpa")
     head, layer = torch.nn.Module(), llama.LlamaDecoderLayer(config, 0)
     for name, outputs in {"q_proj": 64, "k_proj": 32, "v_proj": 32}.items():
         setattr(layer.self_attn, name, torch.nn.Linear(128, outputs, bias=False))
@@ -129,12 +131,18 @@ def eagle3(folder, style="authors"):
         written = settings | {"model_type": "llama", "rope_theta": 1e4, "rope_scaling": None}
     else:
         head.layers, taps = torch.nn.ModuleList([layer]), [0, 2, 5]
-        head.fc_norm = torch.nn.ModuleList(llama.LlamaRMSNorm(64) for _ in taps)
         head.embed_tokens = table = torch.nn.Embedding(258, 64)
         written = {"speculators_model_type": "eagle3", "eagle_aux_hidden_state_layer_ids": taps}
         written |= {"norm_before_residual": True, "norm_output": True}
-        window = {"layer_types": ["sliding_attention"], "sliding_window": 7}
-        written |= {"transformer_layer_config": config.to_diff_dict() | window}
+        written |= {"norm_before_fc": style != "options", "fc_norm": style == "options"}
+        layers = config.to_diff_dict() | {"layer_types": ["sliding_attention"], "sliding_window": 7}
+        written["transformer_layer_config"] = layers | {"use_sliding_window": True}
+        if style == "options":
+            head.fc_norm = torch.nn.ModuleList(llama.LlamaRMSNorm(64) for _ in taps)
+            ropes = {"sliding_attention": rope, "full_attention": rope | {"rope_theta": 1e6}}
+            written["transformer_layer_config"]["rope_parameters"] = ropes
+        else:
+            head.input_norm = llama.LlamaRMSNorm(192)
     tokens = torch.randperm(258)[:200].sort().values
     tensors = shaken(head).state_dict() | {"d2t": tokens - torch.arange(200)}
     tensors["t2d"] = torch.isin(torch.arange(258), tokens)
@@ -142,9 +150,10 @@ def eagle3(folder, style="authors"):
 
     def reference(text, known):
         states = [states_of(target, text[:known])[0][tap] for tap in taps]
-        if not by_authors:
+        if style == "options":
             states = [norm(each) for norm, each in zip(head.fc_norm, states, strict=True)]
-        states = head.fc(torch.cat(states, dim=1))
+        states = torch.cat(states, dim=1)
+        states = head.fc(head.input_norm(states) if style == "speculators" else states)
         for end in range(known + 1, len(text) + 1):
             normed = layer.hidden_norm(states)
             both = torch.cat([layer.input_layernorm(table(torch.tensor(text[1:end]))), normed], 1)
@@ -287,6 +296,7 @@ KINDS = {
     "vllm's medusa on a recurrent target": lambda folder: medusa(folder, "vllm", "qwen3_5"),
     "eagle3": eagle3,
     "speculators' eagle3": lambda folder: eagle3(folder, "speculators"),
+    "speculators' eagle3 with its options": lambda folder: eagle3(folder, "options"),
     "dflash": dflash,
     "transformers' dflash": lambda folder: dflash(folder, "transformers"),
     "speculators' dflash": speculators_dflash,

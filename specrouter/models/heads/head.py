@@ -230,4 +230,7 @@ def plain_layers(name: str, settings: dict[str, Any]) -> Architecture:
     )
     windows = {} if "sliding_attention" in kinds else {"layer_types": None, "sliding_window": None}
     plain: dict[str, Any] = settings | windows | {"model_type": "llama"}
+    # Of a rope for each kind of layer, `speculators` trains all the layers with this one.
+    if rope := (settings.get("rope_parameters") or {}).get("sliding_attention"):
+        plain["rope_parameters"] = rope
     return describe(name, AutoConfig.for_model(**plain))
