@@ -1,9 +1,11 @@
 """SpecRouter as a Python library."""
 
+import asyncio
 import threading
 import warnings
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
@@ -102,6 +104,38 @@ class SpecRouter:
         for warning in request.warnings:
             warnings.warn(warning, stacklevel=2)
         return self._outputs(request, parser)
+
+    async def agenerate(self, prompt: Prompt, **settings: Any) -> ParsedOutput:
+        """As `generate`. Cancelling its task cancels the request."""
+        async with aclosing(self.astream(prompt, **settings)) as pieces:
+            return ParsedOutput.join([piece async for piece in pieces])
+
+    async def astream(self, prompt: Prompt, **settings: Any) -> AsyncGenerator[ParsedOutput, None]:
+        """As `stream`, but nothing is checked or begun until the first piece is asked for."""
+        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+        try:
+            request, parser = await asyncio.to_thread(self._prepare, prompt, settings, abandoned)
+        finally:
+            abandoned.set()
+        for warning in request.warnings:
+            warnings.warn(warning, stacklevel=2)
+        outputs: asyncio.Queue[Output | SpecRouterError] = asyncio.Queue()
+
+        def deliver(output: Output | SpecRouterError) -> None:
+            with suppress(RuntimeError):  # The loop is closed, which must not harm the engine.
+                loop.call_soon_threadsafe(outputs.put_nowait, output)
+
+        self.engine.submit({request: deliver})
+        try:
+            while True:
+                output = await outputs.get()
+                if isinstance(output, SpecRouterError):
+                    raise output
+                yield parser.parse(output)
+                if output.finish_reason:
+                    return
+        finally:
+            self.engine.cancel(request)
 
     def pin(self, speculation: object) -> None:
         """Pins a chain, turns speculation "off" or returns to "auto", from the next step on."""

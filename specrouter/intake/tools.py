@@ -37,7 +37,7 @@ def read_tools(
     return shown, Calling(functions, True, several)
 
 
-def _wrapped(tool: object) -> dict[str, Any]:
+def _wrapped(tool: Mapping[str, Any]) -> dict[str, Any]:
     """A function may be given without the wrapper that chat templates expect."""
     match tool:
         case {"function": {"name": str()}}:
