@@ -14,7 +14,7 @@ from specrouter.errors import SpecRouterError
 from specrouter.monitoring.logs import configure_logs
 
 # Each is a function in the module of its name.
-COMMANDS = ("serve", "chat", "generate", "pools", "profile", "bench")
+COMMANDS = ("serve", "chat", "generate", "batch", "pools", "profile", "bench")
 # transformers imports torchao wherever it is installed, and these then warn of unused kernels.
 _NOISY = ("torchao", "torch.utils._pytree")
 
