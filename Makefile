@@ -2,11 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find specrouter/backends/native/csrc -type f)
 
-.PHONY: serve test test-benchmarks test-builds test-clients test-gpu test-sanitized lint format
+.PHONY: serve reinstall test test-benchmarks test-builds test-clients test-gpu test-sanitized lint format
 
-# For example: make serve ARGS="smollm2-small --port 8080"
-serve: .venv/installed
+# For example: make serve ARGS="smollm2-small --port 8080" EXTRAS="embeddings torchao"
+COMMA := ,
+serve: .venv/built $(addprefix .venv/extra-,$(subst $(COMMA), ,$(EXTRAS)))
 	$(BIN)/specrouter serve $(ARGS)
+
+# Builds the C++ again, as is needed once a missing compiler has been installed.
+reinstall:
+	rm -f .venv/built
+	$(MAKE) .venv/built
 
 # A worker for each core. Their idle threads sleep, or they would spin on each other's cores.
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest \
@@ -72,6 +78,27 @@ format: .venv/installed
 	$(BIN)/pip install torch==2.13.0
 	touch $@
 
-.venv/installed: .venv/created pyproject.toml CMakeLists.txt $(NATIVE)
-	$(BIN)/pip install --editable ".[dev]"
+# What serving needs. On Linux, torch's CUDA build brings Triton with it.
+.venv/built: .venv/created pyproject.toml CMakeLists.txt $(NATIVE)
+	$(BIN)/pip install --editable .
+	touch $@
+
+# An extra's packages are named one by one, because pip would compile the C++ again for ".[extra]".
+# The project's own are named too, so that pip keeps them within their bounds.
+define LIST_EXTRA
+import sys, tomllib
+project = tomllib.load(open("pyproject.toml", "rb"))["project"]
+name, extras = sys.argv[1], project["optional-dependencies"]
+if name not in extras:
+    sys.exit(f"There is no extra named {name}; choose from {', '.join(extras)}")
+print(*project["dependencies"], *extras[name], sep="\n")
+endef
+.venv/extra-%: export SCRIPT = $(LIST_EXTRA)
+.venv/extra-%: pyproject.toml | .venv/built
+	@$(BIN)/python -c "$$SCRIPT" $* > $@.txt
+	$(BIN)/pip install --requirement $@.txt
+	mv $@.txt $@ && touch $@
+
+# What the tests need.
+.venv/installed: .venv/built .venv/extra-dev
 	touch $@
