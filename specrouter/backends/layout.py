@@ -61,6 +61,7 @@ class Layout:
         self._cards = cards or {}
         self._kv_dtype = kv_dtype
 
+        native.warn_if_missing()
         target = self._place(pool.target)
         if target.kv_dtype != kv_dtype:
             raise SetupError(

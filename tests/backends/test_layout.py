@@ -1,5 +1,7 @@
 """Placement on machines that are only described, of checkpoints that have shapes but no weights."""
 
+import logging
+
 import pytest
 import torch
 from accelerate.utils import check_device_map
@@ -8,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from specrouter import SetupError
 from specrouter.backends import cards
 from specrouter.backends.layout import Layout
+from specrouter.backends.native import support
 from specrouter.backends.transformers.loading import spread
 from specrouter.models import machine
 from specrouter.models.pool_file import ModelSpec, PoolSpec
@@ -121,6 +124,35 @@ def test_triton_takes_one_gpu_and_its_drafters_need_no_torchao(checkpoints, monk
     assert lay_out(checkpoints, [12, 12], "8b", cards=able).placements[0].spec.backend == "torch"
     with pytest.raises(SetupError, match="8b cannot run on Triton: it is spread over several"):
         lay_out(checkpoints, [12, 12], "8b", backend="triton", cards=able)
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        (None, "is missing. Install a C++20 compiler"),
+        ("raise ImportError('no GLIBC_2.38')", "does not load (no GLIBC_2.38)"),
+        ("import absent_library", "does not load (No module named 'absent_library')"),
+    ],
+)
+@pytest.mark.parametrize("gpus", [[], [40]])
+def test_a_start_without_the_extension_warns_once_with_the_remedy(
+    checkpoints, tmp_path, monkeypatch, caplog, request, code, said, gpus
+):
+    def warnings_of_a_start():
+        support.warn_if_missing.cache_clear()
+        caplog.clear()
+        for _ in range(2):
+            lay_out(checkpoints, gpus, "1b", "8b")
+        return [each.message for each in caplog.records if each.levelno == logging.WARNING]
+
+    request.addfinalizer(support.warn_if_missing.cache_clear)
+    assert warnings_of_a_start() == []
+    if code:
+        (tmp_path / "broken_core.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(support, "_CORE", "broken_core")
+    [warning] = warnings_of_a_start()
+    assert "several times slower" in warning and said in warning and "make reinstall" in warning
 
 
 def test_what_triton_lacks_is_named(monkeypatch, tmp_path):
