@@ -95,6 +95,9 @@ def _url_of(request: dict[str, Any]) -> str:
 
 def _id_of(entry: Any) -> str | int | None:
     fields = {key_of(key): value for key, value in entry.items()} if isinstance(entry, dict) else {}
-    return next(
-        (value for value in map(fields.get, _ID_KEYS) if isinstance(value, str | int)), None
-    )
+    for value in map(fields.get, _ID_KEYS):
+        if isinstance(value, str | int):
+            return value
+        if isinstance(value, float) and value.is_integer():  # As pandas may write it.
+            return int(value)
+    return None
