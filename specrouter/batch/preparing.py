@@ -49,7 +49,8 @@ class Settings:
         """Of all that shapes an answer, apart from its job. Drafters do not."""
         pool = router.pool
         model = pool.models[pool.target].placement.fingerprint, pool.tokenizer.chat_template
-        shaping = [*astuple(self), *model, router.defaults, router.options.kv_dtype]
+        options = router.options.kv_dtype, router.options.max_model_len
+        shaping = [*astuple(self), *model, *options, router.defaults]
         return sha256(json.dumps(shaping).encode()).hexdigest()[:8]
 
 

@@ -9,6 +9,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from specrouter import SpecRouter
+from specrouter.batch.jobs import read_jobs
 from specrouter.batch.output import OutputFile
 from specrouter.engine.generation import Generation
 from specrouter.engine.scheduler import Scheduler
@@ -121,6 +122,12 @@ def test_a_bad_prompt_is_its_own_lines_error(batch, tmp_path, out, name, entries
         assert problem in line["error"]["message"]
         assert line.keys() == first.keys()
     assert f'"error" in {len(bad)} of' in printed.err
+
+
+def test_a_prompt_keeps_its_own_id(tmp_path):
+    ids = [{"question_id": 0}, {"Id": 1.0}, {"id": 9, "custom_id": "two"}, {}]
+    jobs = read_jobs(write_lines(tmp_path / "p.jsonl", [{"prompt": "A", **each} for each in ids]))
+    assert [job.custom_id for job in jobs] == [0, 1, "two", None]
 
 
 def test_requests_get_the_servers_replies(batch, tmp_path, out, router):
@@ -256,6 +263,7 @@ def test_answers_of_other_settings_or_another_model_are_never_mixed(batch, promp
         ["--system", "Be brief."],
         ["--target", folder / "near"],
         ["--quantization", "int4"],
+        ["--max-model-len", 100],
     ):
         assert "another model or other settings" in batch(prompts, *change)[0]
     assert out.read_bytes() == before
