@@ -123,26 +123,31 @@ class OutputFile:
                 self._offsets[found[1]] = self._end
                 self.errors += bool(error)
             case _:
-                raise self._foreign(number, "is not one that `specrouter batch` wrote")
+                raise self._foreign(number)
 
     def _check_torn(self, number: int, data: bytes) -> None:
         """Only the beginning of a line that this batch would write may be dropped."""
         if data.startswith(_OPENING) and (found := _ID.search(data[:80].decode("latin-1"))):
             self._check_id(number, found)
         elif not (_OPENING.startswith(data) or _PART_OF_ID.fullmatch(data)):
-            raise self._foreign(number, "is not one that `specrouter batch` wrote")
+            raise self._foreign(number)
 
     def _check_id(self, number: int, found: re.Match[str]) -> None:
         digest, settings = found.groups()
         if digest not in self._jobs:
-            raise self._foreign(number, f"answers something that is not in {self._source}")
+            raise SetupError(
+                f"line {number} of {self._path} answers something that is not in {self._source}; "
+                "give --out another file or, if you have changed that prompt, delete the line"
+            )
         if digest in self._offsets:
-            raise self._foreign(number, "repeats an earlier line")
+            raise SetupError(f"line {number} of {self._path} repeats an earlier line; delete it")
         self._settings.add(settings)
 
-    def _foreign(self, number: int, problem: str) -> SetupError:
-        fix = "give --out another file, or delete that line"
-        return SetupError(f"line {number} of {self._path} {problem}; {fix}")
+    def _foreign(self, number: int) -> SetupError:
+        return SetupError(
+            f"line {number} of {self._path} is not one that `specrouter batch` wrote; "
+            "give --out another file"
+        )
 
 
 def _reorder(path: Path, offsets: list[int]) -> None:
