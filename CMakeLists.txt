@@ -75,6 +75,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   add_kernels(neon_dot -march=armv8.2-a+dotprod)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "arm64" AND APPLE)
+  add_kernels(neon_dot)  # The compiler's baseline there is the M1, which has the instruction.
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION specrouter/backends/native)

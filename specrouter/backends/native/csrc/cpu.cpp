@@ -6,6 +6,8 @@
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace specrouter {
@@ -32,6 +34,11 @@ std::vector<const Kernels*> runnable() {
   if (avx2) found.push_back(&isa::avx2);
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&isa::neon_dot);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  int has_dot = 0;
+  size_t size = sizeof has_dot;
+  sysctlbyname("hw.optional.arm.FEAT_DotProd", &has_dot, &size, nullptr, 0);
+  if (has_dot) found.push_back(&isa::neon_dot);
 #endif
   found.push_back(&isa::portable);
   return found;
