@@ -22,7 +22,7 @@ if(CMAKE_CXX_COMPILER)
   find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
 endif()
 if(NOT can_compile OR NOT Python_FOUND)
-  if(SPECROUTER_WERROR)
+  if(SPECROUTER_WERROR OR SKBUILD_SABI_VERSION)
     message(FATAL_ERROR "The native back end needs a C++20 compiler and Python's headers.")
   endif()
   message(WARNING "No C++20 compiler, or no Python headers: every model will run on torch.")
@@ -40,14 +40,23 @@ if(SPECROUTER_SANITIZE)
   list(APPEND flags -O1 ${sanitizers})
 endif()
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
+# A wheel for other machines is built with wheel.py-api=cp311. nanobind has the stable ABI on Python
+# 3.11 only in its split mode, where the package nanobind-backend holds what each Python needs.
+if(SKBUILD_SABI_VERSION)
+  set(split_mode BACKEND_MODULE nanobind_backend)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    set(old_linux -include ${CMAKE_CURRENT_SOURCE_DIR}/${source}/old_linux.h)
+  endif()
+endif()
+
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${split_mode}
   ${source}/arena.cpp ${source}/bindings.cpp ${source}/cpu.cpp ${source}/logits.cpp
   ${source}/matrix.cpp ${source}/model.cpp ${source}/pass.cpp ${source}/piecewise.cpp
   ${source}/repack.cpp ${source}/threads.cpp
   ${source}/parts/attention_plan.cpp ${source}/parts/delta_net.cpp ${source}/parts/experts.cpp
   ${source}/parts/mamba2.cpp ${source}/parts/mlp.cpp ${source}/parts/replay.cpp
   ${source}/parts/self_attention.cpp ${source}/parts/short_convolution.cpp)
-target_compile_options(_core PRIVATE ${flags})
+target_compile_options(_core PRIVATE ${flags} ${old_linux})
 target_link_libraries(_core PRIVATE Threads::Threads)
 target_link_options(_core PRIVATE ${sanitizers})
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find specrouter/backends/native/csrc -type f)
 
-.PHONY: serve reinstall test test-benchmarks test-builds test-clients test-gpu test-sanitized lint format
+.PHONY: serve reinstall test test-benchmarks test-builds test-clients test-gpu test-sanitized lint format wheels
 
 # For example: make serve ARGS="smollm2-small --port 8080" EXTRAS="embeddings torchao"
 COMMA := ,
@@ -60,6 +60,24 @@ test-sanitized: .venv/installed
 	    tests/backends/test_native.py tests/backends/test_blocks.py tests/models/test_gguf.py \
 	    tests/kv/test_local_layers.py::test_each_family_drafts_for_itself_and_changes_no_token \
 	    tests/kv/test_transcript.py tests/speculation/test_exactness.py -k "not real and not second_start"
+
+# One wheel for this kind of machine and every supported Python. On Linux, auditwheel reads which
+# symbols it needs, and gives it the oldest manylinux tag that has them all.
+DIST ?= dist
+WHEELS := build/wheels
+wheels: $(WHEELS)/tools/installed
+	rm -rf $(WHEELS)/made
+	$(WHEELS)/tools/bin/python -m build --outdir $(WHEELS)/made --config-setting wheel.py-api=cp311
+ifeq ($(shell uname),Linux)
+	PATH="$(CURDIR)/$(WHEELS)/tools/bin:$$PATH" auditwheel repair --wheel-dir $(DIST) $(WHEELS)/made/*.whl
+else
+	mkdir -p $(DIST) && cp $(WHEELS)/made/*.whl $(DIST)
+endif
+
+$(WHEELS)/tools/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install build "auditwheel; sys_platform == 'linux'" "patchelf; sys_platform == 'linux'"
+	touch $@
 
 lint: .venv/installed
 	$(BIN)/ruff check .
