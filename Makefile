@@ -25,7 +25,7 @@ test: .venv/installed
 test-benchmarks: .venv/installed
 	$(PYTEST) -m benchmarks tests/test_benchmarks.py $(ARGS)
 
-test-builds: .venv/installed
+test-builds: .venv/installed .venv/extra-cross
 	$(PYTEST) -m builds $(ARGS)
 
 # The real Codex, opencode and Claude Code. Needs Linux, npm, bubblewrap and iproute2.
