@@ -63,8 +63,7 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, const std::vector<const std::byte*>& ro
   }
   memory_ = allocate(storage.arena, bytes());
   auto* pack = format_ == Format::float16 ? interleave<uint16_t> : interleave<uint32_t>;
-  CpuLock lock(*cpu_);
-  cpu_->threads.for_each({"pack", panels(), bytes()}, [&](int p, int) {
+  load_each(*cpu_, {"pack", panels(), bytes()}, [&](int p, int) {
     int width = layout_.panel, first = p * width;
     int count = std::min(width, outputs_ - first);
     if (!quantised()) return pack(&rows[first], count, width, row_bytes, panel(p));
@@ -85,8 +84,7 @@ Matrix::Matrix(const Matrix& source, Format format, Arena* arena)
   size_t width = layout_.panel, size = width * inputs();
   Memory scratch;
   float* all = scratch.reserve<float>(source.quantised() ? 2 * size * cpu_->threads.count() : 0);
-  CpuLock lock(*cpu_);
-  cpu_->threads.for_each({"quantise", panels(), source.bytes()}, [&](int p, int thread) {
+  load_each(*cpu_, {"quantise", panels(), source.bytes()}, [&](int p, int thread) {
     if (!source.quantised()) {
       return cpu_->kernels.quantise(source.format_, source.panel(p), format, panel(p), segments_);
     }
