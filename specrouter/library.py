@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from specrouter.backends.opening import open_pool
+from specrouter.backends.sharing import MakeRoom, Shared
 from specrouter.engine.assembly import assemble
 from specrouter.engine.control import EngineControl
 from specrouter.engine.loop import Engine
@@ -27,10 +28,15 @@ from specrouter.kv.disk.folder import Folder
 from specrouter.models.pool import Pool
 from specrouter.models.pool_file import PoolSpec, choose_pool, with_quantization
 from specrouter.parsed_output import OutputParser, ParsedOutput
-from specrouter.profiling.calibration import starting_profile
+from specrouter.profiling.calibration import starting_profile, subject_of
 
 
-def load_pool(spec: PoolSpec, options: Options) -> Pool:
+def load_pool(
+    spec: PoolSpec,
+    options: Options,
+    shared: Shared | None = None,
+    make_room: MakeRoom | None = None,
+) -> Pool:
     return open_pool(
         spec,
         backend=options.backend,
@@ -42,6 +48,8 @@ def load_pool(spec: PoolSpec, options: Options) -> Pool:
         chat_template=options.chat_template,
         memo=options.memo,
         hub_kernels=options.hub_kernels,
+        shared=shared,
+        make_room=make_room,
     )
 
 
@@ -64,6 +72,7 @@ class SpecRouter:
     """A loaded pool and its engine. Calls from several threads share forward passes.
 
     `pool` is a shipped pool's name, a pool file or a model. `options` are the fields of `Options`.
+    `shared` and `make_room` are for a server of several pools.
     """
 
     def __init__(
@@ -73,6 +82,8 @@ class SpecRouter:
         target: str | Path | None = None,
         drafts: Sequence[str | Path] = (),
         quantization: str | None = None,
+        shared: Shared | None = None,
+        make_room: MakeRoom | None = None,
         **options: Any,
     ) -> None:
         self.options = Options(**options)
@@ -82,11 +93,14 @@ class SpecRouter:
             pool = choose_pool(
                 pool, None if target is None else str(target), list(map(str, drafts))
             )
-        self.pool = load_pool(with_quantization(pool, quantization), self.options)
+        shared = shared or Shared()
+        spec = with_quantization(pool, quantization)
+        self.pool = load_pool(spec, self.options, shared, make_room)
         self.defaults = sampling_defaults(self.pool, self.options)
-        profile = starting_profile(
+        subject = ascii((spec.name, subject_of(self.pool)))
+        profile = shared.profiles[subject] = shared.profiles.get(subject) or starting_profile(
             self.pool,
-            self.options.stored("profiles", self.pool.spec.name),
+            self.options.stored("profiles", spec.name),
             self.options.profile,
             self.options.memo,
         )

@@ -12,6 +12,7 @@ from specrouter.backends import load_checks
 from specrouter.backends.heads.executor import HeadExecutor
 from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.native.support import is_built
+from specrouter.backends.sharing import Shared
 from specrouter.errors import SetupError, first_line, is_out_of_memory
 from specrouter.memo import Memo, stamps
 from specrouter.models import machine
@@ -35,14 +36,18 @@ class FailedCheck(Exception):
 class Loader:
     """Each back end is imported only if it is used: the native one may not have been built."""
 
-    def __init__(self, threads: int, instruction_set: str | None, memo: Memo) -> None:
+    def __init__(
+        self, threads: int, instruction_set: str | None, memo: Memo, shared: Shared
+    ) -> None:
+        self._weights = shared.weights
         self._threads = threads
         self._memo = memo
         self.instruction_set = "no native kernels"
         if is_built():
             from specrouter.backends.native.executor import open_cpu
 
-            self._cpu, self.instruction_set = open_cpu(threads, instruction_set)
+            shared.cpu = shared.cpu or open_cpu(threads, instruction_set)
+            self._cpu, self.instruction_set = shared.cpu
 
     def load(self, placements: list[Placement], kv: KvPlan) -> dict[str, Executor]:
         executors: dict[str, Executor] = {}
@@ -60,7 +65,7 @@ class Loader:
             )
             capacity = Capacity(max(pages, least), max(local, least), states)
             try:
-                with _quiet():
+                with quiet():
                     executors[spec.name] = build(placement, capacity, target)
             except MemoryError:
                 if not (target or spec.automatic):
@@ -126,7 +131,13 @@ class Loader:
             derived: Executor = target.derive(spec.quantization, spec.layers)
             return derived
         executor = NativeExecutor.load(
-            source, spec.quantization, capacity, self._cpu, placement.kv_dtype, placement.compact
+            source,
+            spec.quantization,
+            capacity,
+            self._cpu,
+            placement.kv_dtype,
+            placement.compact,
+            self._weights,
         )
         weights = stamps(source.files), source.fingerprint, source.architecture.context
         key = weights, spec.quantization, placement.kv_dtype, self.instruction_set
@@ -196,7 +207,7 @@ class Loader:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hides needless warnings, and a bar for mapping a file."""
     from transformers.utils import logging as theirs
 

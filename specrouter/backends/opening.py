@@ -3,16 +3,19 @@
 import gc
 import logging
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from specrouter.backends.cards import cards_of, may_use_gpu
+from specrouter.backends.drafter_notes import log_drafters
 from specrouter.backends.kv_plan import KvPlan
 from specrouter.backends.layout import Layout, check_downloads
 from specrouter.backends.loader import FailedCheck, Loader
 from specrouter.backends.native.support import packed_bits
+from specrouter.backends.sharing import MakeRoom, Shared
 from specrouter.errors import SetupError, first_line
 from specrouter.memo import Memo
 from specrouter.models import machine
@@ -27,6 +30,7 @@ from specrouter.models.heads.known import (
     with_own_head,
 )
 from specrouter.models.known_drafters import with_known_drafter
+from specrouter.models.placement import Placement
 from specrouter.models.pool import Model, Pool
 from specrouter.models.pool_file import PoolSpec
 from specrouter.models.sources.known import download_of, open_source
@@ -36,6 +40,7 @@ from specrouter.models.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _USEFUL_CONTEXT = 8192  # Beyond this, most users would sooner have the speed.
+_SPARE_BYTES = 512 << 20  # For activations, the tokenizer and the like.
 
 
 def open_pool(
@@ -50,9 +55,12 @@ def open_pool(
     chat_template: str | None = None,
     memo: Memo | None = None,
     hub_kernels: bool = False,
+    shared: Shared | None = None,
+    make_room: MakeRoom | None = None,
 ) -> Pool:
-    threads, memo = threads or machine.cores(), memo or Memo()
-    loader = Loader(threads, instruction_set, memo)
+    """`make_room` is for one pool among several, for which `max_model_len` is only a ceiling."""
+    threads, memo, shared = threads or machine.cores(), memo or Memo(), shared or Shared()
+    loader = Loader(threads, instruction_set, memo, shared)
     names = dict.fromkeys(model.model for model in (spec.target, *spec.drafters))
     check_downloads(spec, {name: download_of(name) for name in names}, _free_memory(spec, backend))
     open_model = partial(open_source, memo=memo, context=max_model_len, hub_kernels=hub_kernels)
@@ -65,14 +73,19 @@ def open_pool(
         for name, source in sources.items()
         if not _shares_vocabulary(source, target)
     }
-    if max_model_len and max_model_len > shape.context:
+    if max_model_len and max_model_len > shape.context and not make_room:
         raise SetupError(
             f"--max-model-len is {max_model_len}, but {spec.target.name} holds "
             f"{shape.context} tokens{shape.context_cause}; lower it"
         )
-    wanted = max_model_len or shape.context
+    wanted = min(max_model_len or shape.context, shape.context)
+    if make_room:
+        tokens = wanted if max_model_len else min(wanted, _USEFUL_CONTEXT)
+        least, wished = _estimate(spec, sources, tokens, kv_memory)
+        shared.clear_space(least, wished, partial(_free_memory, spec, backend), make_room)
 
-    free, failed_checks = _free_memory(spec, backend), dict[tuple[str, str], str]()
+    free = shared.unreserved(_free_memory(spec, backend))
+    failed_checks: dict[tuple[str, str], str] = {}
     cards = cards_of(free)
 
     def lay_out(pool: PoolSpec) -> tuple[Layout, KvPlan]:
@@ -115,7 +128,38 @@ def open_pool(
             "Answers are the same, but slower; free some memory, or use a smaller file",
             *(100 * share, spec.target.name),
         )
-    return Pool(spec, models, tokenizer, kv.pages, context, where, local_limits)
+    pool = Pool(
+        spec, models, tokenizer, kv.pages, context, where, local_limits, shared.time_sharing
+    )
+    log_drafters(pool)
+    shared.reserve(executors[spec.target.name], _reserved(pool, kv))
+    return pool
+
+
+def _estimate(
+    spec: PoolSpec, sources: Mapping[str, Source], tokens: int, kv_memory: int | None
+) -> tuple[float, float]:
+    """The bytes without which a pool cannot load, and those with which it gives up nothing."""
+    weights, kv = [], 0
+    for model in (spec.target, *spec.drafters):
+        quantization = model.quantization.replace("auto", "none")
+        plain = replace(model, backend="native", quantization=quantization)
+        placement = Placement(plain, sources[model.model], packed_bits=packed_bits())
+        weights.append(placement.held_bytes)
+        kv += 0 if model.from_target else tokens * placement.kv_bytes
+    least = min(weights[0], sources[spec.target.model].stored_bytes)
+    # Unless it is told more, the KV takes only half of the memory that the weights leave.
+    return least, sum(weights) + (kv_memory or 2 * kv) + _SPARE_BYTES
+
+
+def _reserved(pool: Pool, kv: KvPlan) -> Mapping[str, int]:
+    sizes = Counter[str]()
+    for name, model in pool.models.items():
+        placement = model.placement
+        own_kv = 0 if placement.spec.from_target else placement.memory_bytes(kv.capacity(name))
+        for device, share in placement.shares.items():
+            sizes[device] += int(share * (placement.held_bytes + own_kv))
+    return sizes
 
 
 def _with_sources(
@@ -164,7 +208,6 @@ def _with_what_fits(
 
 
 def _bridge(drafter: Source, target: Source, tokenizer: Tokenizer) -> Bridge:
-    log.info("%s has another tokenizer, so its drafts are translated", drafter.name)
     try:
         return Bridge(drafter, target, tokenizer)
     except ValueError as error:

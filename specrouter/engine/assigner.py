@@ -59,7 +59,7 @@ class Assigner:
     def assign(self, queue: Queue, policy: Policy) -> tuple[list[Assignment], Load]:
         """Prompts take the round's budget first, and then drafters that are far behind."""
         self._rounds += 1
-        budget = Budget(self.planner.profile, list(queue))
+        budget = Budget(self.planner.profile, list(queue), self._pool.time_sharing.is_contended)
         rows = {g: n for g, n in queue.grant(budget, self._make_room).items() if n}
         decoding = [g for g in rows if g.produced and g.transcript.lag(self._pool.target) == 1]
         context = fmean(len(g.transcript.tokens) for g in decoding) if decoding else 0

@@ -20,10 +20,13 @@ _SCORED_ROWS = 128  # Each of these holds logits for the whole vocabulary.
 
 
 class Budget:
-    def __init__(self, profile: Profile, generations: Collection[Generation]) -> None:
+    def __init__(
+        self, profile: Profile, generations: Collection[Generation], others_wait: bool
+    ) -> None:
+        """`others_wait` says whether another pool wants the cores."""
         self._profile = profile
         streams = {g.owners: len(g.transcript.tokens) for g in generations if g.is_streaming}
-        shared = streams and len({g.owners for g in generations}) > 1
+        shared = others_wait or (streams and len({g.owners for g in generations}) > 1)
         most_ms, passes = (_SHARED_MS, _SHARED_PASSES) if shared else (_ALONE_MS, _ALONE_PASSES)
         context = sum(streams.values())
         usual = float(profile.pass_ms(profile.target, max(1, len(streams)), context, context))

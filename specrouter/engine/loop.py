@@ -37,7 +37,10 @@ class Engine:
         self._round: object | None = None  # Names the work since the engine last made progress.
         self._thread = threading.Thread(target=self._run, name="specrouter-engine", daemon=True)
         self._thread.start()
-        threading.Thread(target=self._watch, name="specrouter-watchdog", daemon=True).start()
+        self._watchdog = threading.Thread(
+            target=self._watch, name="specrouter-watchdog", daemon=True
+        )
+        self._watchdog.start()
 
     @property
     def is_running(self) -> bool:
@@ -107,10 +110,10 @@ class Engine:
     def close(self) -> None:
         """Stops, and waits for the pass under way unless it hangs."""
         self.stop(EngineError("the engine is shut down"))
-        while threading.current_thread() is not self._thread and self._thread.is_alive():
-            if self.failure.done():
-                return
-            self._thread.join(0.1)
+        if threading.current_thread() in (self._thread, self._watchdog):
+            return
+        while self._watchdog.is_alive() and not self.failure.done():  # It ends after the engine.
+            self._watchdog.join(0.1)
 
     def _check_room(self, count: int) -> None:
         most = self._scheduler.options.max_running + self._scheduler.options.max_queue
@@ -165,15 +168,24 @@ class Engine:
         scheduler, idle = self._scheduler, False
         while not self._stopped:
             if scheduler.queue:
-                self._watched(scheduler.run_round)
+                self._run_rounds()
                 idle = False
-                self._read_inbox(0)
             elif not (due := [chore for chore in scheduler.chores if chore.is_due(idle=True)]):
                 self._round = None
                 self._read_inbox(None)
             elif not self._read_inbox(0 if idle else _IDLE_AFTER_S):
                 idle = True
-                self._watched(partial(due[0].advance, idle))
+                with scheduler.pool.time_sharing.turn():
+                    self._watched(partial(due[0].advance, idle))
+
+    def _run_rounds(self) -> None:
+        """Until there are no requests, or it is another pool's turn."""
+        with self._scheduler.pool.time_sharing.turn() as may_go_on:
+            while True:
+                self._watched(self._scheduler.run_round)
+                self._read_inbox(0)
+                if self._stopped or not (self._scheduler.queue and may_go_on()):
+                    return
 
     def _read_inbox(self, wait_s: float | None) -> bool:
         """Handles every message, and says whether there was one."""

@@ -72,6 +72,8 @@ class Scheduler:
         for generation in self.queue:
             generation.transcript.release()
         self.cache.close()
+        self.observers.clear()  # They refer to this, and a cycle would keep the models in memory.
+        self.chores.clear()
 
     def run_round(self) -> bool:
         """Runs the target once, and says whether any request came nearer to its end."""

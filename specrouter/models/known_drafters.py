@@ -57,7 +57,6 @@ def with_known_drafter(
         except SetupError as error:
             log.warning("Leaving out a drafter that cannot be read: %s", error)
             continue
-        log.info("Found the drafter %s in %s", name, path)
         name += "-draft" * (name == pool.target.name)
         drafter = ModelSpec(name, str(path), "auto", automatic=True)
         return replace(pool, drafters=(drafter, *pool.drafters)), {drafter.model: source}

@@ -1,7 +1,7 @@
 """A loaded pool: models that give logits over the target's ids, cheapest first."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from specrouter.models.arrays import NEVER, namespace
 from specrouter.models.bridge import Bridge
@@ -11,6 +11,7 @@ from specrouter.models.local_limits import LocalLimits
 from specrouter.models.placement import Placement, whole_copies
 from specrouter.models.pool_file import PoolSpec
 from specrouter.models.sources.source import Source
+from specrouter.models.time_sharing import TimeSharing
 from specrouter.models.tokenizer import Tokenizer
 
 
@@ -63,6 +64,7 @@ class Pool:
     context: int
     machine: str  # What its latencies depend on.
     local_limits: dict[str, LocalLimits]  # Of the models that keep local pages apart.
+    time_sharing: TimeSharing = field(default_factory=TimeSharing)  # With other pools.
 
     @property
     def target(self) -> str:

@@ -63,9 +63,14 @@ def measure_latencies(
     pool: Pool, sweeps: int = _SWEEPS, enough_s: float = _ENOUGH_S
 ) -> dict[str, Latency]:
     """Times each model by rows. It writes to KV page 0, so no transcript may exist yet."""
+
+    def in_turn(model: Model, rows: int, begins_draft: bool = False) -> float:
+        with pool.time_sharing.turn():
+            return _time_pass(model, rows, begins_draft)
+
     log.info("Measuring latencies")
     for model in pool.models.values():
-        _time_pass(model, 1)
+        in_turn(model, 1)
     times: dict[tuple[str, int], list[float]] = defaultdict(list)
     began = time.perf_counter()
     for _ in range(sweeps):
@@ -73,13 +78,15 @@ def measure_latencies(
         for rows in ROWS:
             for name, model in pool.models.items():
                 if rows <= _MOST_CPU_ROWS or model.executor.device != "cpu":
-                    times[name, rows].append(_time_pass(model, rows))
+                    times[name, rows].append(in_turn(model, rows))
         if time.perf_counter() - began > enough_s:
             break
-    return {
-        name: _latency(model, [median(times[name, rows]) for rows in ROWS if (name, rows) in times])
-        for name, model in pool.models.items()
-    }
+    latencies = {}
+    for name, model in pool.models.items():
+        measured = [median(times[name, rows]) for rows in ROWS if (name, rows) in times]
+        fills_blocks = model.head and model.head.scratch_pages
+        latencies[name] = _latency(model, measured, in_turn(model, 1, True) if fills_blocks else 0)
+    return latencies
 
 
 def _time_pass(model: Model, rows: int, begins_draft: bool = False) -> float:
@@ -95,7 +102,7 @@ def _time_pass(model: Model, rows: int, begins_draft: bool = False) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def _latency(model: Model, measured: list[float]) -> Latency:
+def _latency(model: Model, measured: list[float], first_of_draft_ms: float) -> Latency:
     # Noise only ever adds time, so a pass takes no longer than any larger one did.
     curve = list(accumulate(reversed(measured), min))[::-1]
     timed = ROWS[: len(curve)]
@@ -105,10 +112,9 @@ def _latency(model: Model, measured: list[float]) -> Latency:
     # products take twice as long as those of the weights.
     placement = model.placement
     products = 2 * sum(mixer.heads * mixer.head_dim for mixer in placement.unbounded)
-    fills_blocks = model.head and model.head.scratch_pages
     return Latency(
         curve,
         per_context=curve[0] * placement.kv_bytes / placement.read_bytes,
         per_score=2 * per_row * products / placement.parameters,
-        per_draft=max(0, _time_pass(model, 1, True) - curve[0]) if fills_blocks else 0,
+        per_draft=max(0, first_of_draft_ms - curve[0]),
     )

@@ -1,6 +1,6 @@
 """The native executor: a whole forward pass per call, with the GIL released."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, MutableMapping, Sequence
 from itertools import accumulate
 from typing import Self
 
@@ -9,6 +9,7 @@ from specrouter.backends.native import _core
 from specrouter.backends.native.assembly import assemble, make_stores
 from specrouter.backends.native.weights import Weights
 from specrouter.errors import SetupError, first_line
+from specrouter.memo import stamps
 from specrouter.models.arrays import NEVER
 from specrouter.models.executor import PAGE_SIZE, Array, Capacity, Span
 from specrouter.models.parts.tensors import Reader
@@ -52,11 +53,18 @@ class NativeExecutor:
         capacity: Capacity,
         cpu: _core.Cpu,
         kv_dtype: str = "auto",
-        compact: Container[str] = (),
+        compact: Collection[str] = (),
+        loaded: MutableMapping[object, Weights] | None = None,
     ) -> Self:
+        """`loaded` has the weights of other models on the same `cpu`, and gets these too."""
+        weights = Weights(source, quantization, cpu, compact=compact)
+        if loaded is not None:
+            files = tuple(stamps(file.resolve() for file in source.files))
+            key = files, source.fingerprint, quantization, frozenset(compact)
+            weights = loaded.setdefault(key, weights)
         try:
             stores = make_stores(source.architecture, capacity, kv_dtype)
-            return cls(Weights(source, quantization, cpu, compact=compact), stores)
+            return cls(weights, stores)
         except (ValueError, TypeError) as error:
             cause = first_line(error)
             raise SetupError(f"{source.name} does not match its config: {cause}") from error
