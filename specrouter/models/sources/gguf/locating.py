@@ -155,7 +155,7 @@ def _has_only_gguf(files: Collection[str]) -> bool:
     return has_gguf and not is_checkpoint and "adapter_config.json" not in files
 
 
-def _models(files: Collection[str]) -> list[str]:
+def models_among(files: Collection[str]) -> list[str]:
     """The first part of each, shortest name first."""
     ggufs = {_parts(file)[0] for file in files if file.lower().endswith(".gguf")}
     models = [file for file in ggufs if not _SIDECAR.search(Path(file).name)]
@@ -164,7 +164,7 @@ def _models(files: Collection[str]) -> list[str]:
 
 
 def _only_model(folder: str, files: Collection[str]) -> str:
-    models = _models(files)
+    models = models_among(files)
     if not models:
         raise SetupError(f"{folder} has only files that come with a model; download the model too")
     if models[1:]:
@@ -191,7 +191,7 @@ def _file_of_type(repository: str, files: Collection[str], kind: str | None) -> 
     """`kind` may also be a file's whole name."""
     if kind and kind in files:
         return kind
-    models = _models(files)
+    models = models_among(files)
     wanted = _DEFAULT_TYPES if kind in (None, "latest") else (str(kind),)
     for each in wanted:
         for file in models:

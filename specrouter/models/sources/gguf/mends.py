@@ -17,7 +17,7 @@ _WORDS, _PRE, _TEMPLATE = "tokenizer.ggml.tokens", "tokenizer.ggml.pre", "tokeni
 _BASE, _EPSILON = "rope.freq_base", "attention.layer_norm_rms_epsilon"
 
 # What Ollama calls a family, a key or the end of a tensor's name, and what llama.cpp calls it.
-_FAMILY_NAMES = {"qwen25vl": "qwen2vl"}
+FAMILY_NAMES = {"qwen25vl": "qwen2vl"}
 _KEY_NAMES = {
     "rope.global.freq_base": _BASE,
     "rope.local.freq_base": "rope.freq_base_swa",
@@ -59,7 +59,7 @@ def mended(
             "its weights expect a Hadamard transform of their inputs; use another file"
         )
     written = metadata["general.architecture"]
-    family = _FAMILY_NAMES.get(written, written)
+    family = FAMILY_NAMES.get(written, written)
     file = _File({key.removeprefix(f"{written}."): v for key, v in metadata.items()}, dict(entries))
     file.fields["general.architecture"] = family
     for key in [key for key, unknown in _UNKNOWN.items() if file.fields.get(key) == unknown]:

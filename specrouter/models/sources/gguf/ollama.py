@@ -17,8 +17,11 @@ _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # Where Linux's insta
 
 def model_file(name: str) -> Path | None:
     """The GGUF file of `model:tag`, if it has been pulled."""
-    if not (manifest := _manifests().get(_short(name.replace(":", "/").split("/")))):
-        return None
+    manifest = _manifests().get(_short(name.lower().replace(":", "/").split("/")))
+    return file_of(name, manifest) if manifest else None
+
+
+def file_of(name: str, manifest: Path) -> Path:
     try:
         layers = json.loads(manifest.read_bytes())["layers"]
         digests = {layer["mediaType"].removeprefix(_LAYER): layer["digest"] for layer in layers}
@@ -49,17 +52,21 @@ def _stores() -> list[Path]:
 
 
 def _manifests() -> dict[str, Path]:
-    """By their shortest names. Each lies at HOST/OWNER/MODEL/TAG."""
+    """In lower case, since Ollama ignores case."""
     found: dict[str, Path] = {}
     for store in reversed(_stores()):
         with suppress(OSError):  # The service's store may be closed to this user.
-            found |= {_short(path.parts[-4:]): path for path in store.glob("manifests/*/*/*/*")}
+            found |= {name.lower(): path for name, path in manifests_in(store).items()}
     return found
 
 
+def manifests_in(store: Path) -> dict[str, Path]:
+    """By their shortest names. Each lies at HOST/OWNER/MODEL/TAG."""
+    return {_short(path.parts[-4:]): path for path in store.glob("manifests/*/*/*/[!.]*")}
+
+
 def _short(steps: Sequence[str]) -> str:
-    """Ollama ignores case."""
-    *place, model, tag = (step.lower() for step in steps)
+    *place, model, tag = steps
     for default in _DEFAULT_PLACE:
         place = place[1:] if place[:1] == [default] else place
     return f"{'/'.join([*place, model])}:{tag}"
