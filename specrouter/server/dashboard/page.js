@@ -4,6 +4,7 @@ import { showChains } from "./chains.js";
 import { drawPool, drawSeries } from "./charts.js";
 import { $, clock, round, sentence, write } from "./dom.js";
 import { askForKey, letIn, onKey } from "./login.js";
+import { showModels } from "./models.js";
 import { showRace } from "./race.js";
 import { showRollout } from "./rollout.js";
 import { Failure, call } from "./server.js";
@@ -51,9 +52,19 @@ function show(chain, profile, slo, rollout) {
   showRace(chain, profile, recovered);
 }
 
+// Watching a model must not load it, or an open page would push out the models that are in use.
+function showAbsent(pool) {
+  shown = null;
+  main.hidden = true;
+  letIn();
+  showZone(pool?.state ?? "idle", pool ? `${pool.name} has figures only while it is loaded.` : "Choose a model that generates text.");
+  write($("problem"));
+  write($("alerts"));
+}
+
 function showFailure(failure) {
   const locked = failure.status === 401 || failure.status === 403;
-  if (locked) shown = null;
+  if (locked) [shown, $("models").hidden] = [null, true];
   main.hidden = !shown;
   main.classList.add("stale");
   showZone(locked ? "locked" : "offline");
@@ -70,7 +81,9 @@ async function refresh() {
   timer = setTimeout(showFailure, LATE_MS, new Failure("the server is not answering"));
   let again = true;
   try {
-    show(...(await Promise.all(REPORTS.map((name) => call(`admin/${name}`, { signal })))));
+    const pool = showModels((await call("admin/models", { signal })).models);
+    if (pool?.state === "loaded") show(...(await Promise.all(REPORTS.map((name) => call(`admin/${name}`, { signal })))));
+    else showAbsent(pool);
   } catch (failure) {
     if (signal.aborted) return;
     showFailure(failure);
@@ -87,6 +100,11 @@ function ignoreRepeat(event) {
   event.stopPropagation();
 }
 
+$("load").onclick = () => {
+  // Any route that needs the model will do. The page follows the load, however long that takes.
+  call("tokenizer_info").catch((failure) => failure.status && write($("load-notice"), sentence(failure.message)));
+  setTimeout(refresh, 200);
+};
 onKey(refresh);
 main.addEventListener("click", ignoreRepeat, { capture: true });
 addEventListener("steered", refresh);

@@ -1,7 +1,7 @@
 // One prompt, answered with speculation and without.
 
 import { $, fill, make, round, sentence, spell, write } from "./dom.js";
-import { Failure, call, events } from "./server.js";
+import { Failure, call, chosenModel, events } from "./server.js";
 
 const TOKENS = 96;
 
@@ -37,7 +37,7 @@ function coloured(model, text) {
 async function lane(id, speculation, asked, signal) {
   // With a salt of its own, it gains nothing from the prompts and answers of earlier lanes.
   const cache_salt = crypto.getRandomValues(new Uint32Array(4)).join();
-  const body = { ...asked, speculation, cache_salt, max_tokens: TOKENS, temperature: 0, stream: true, return_proposers: true };
+  const body = { ...asked, model: chosenModel, speculation, cache_salt, max_tokens: TOKENS, temperature: 0, stream: true, return_proposers: true };
   const parts = [];
   const began = performance.now();
   let metrics;

@@ -3,6 +3,8 @@
 const STORED = `key for ${new URL(".", location)}`; // A proxy may offer several servers on one origin.
 const PATIENCE_MS = 30_000; // Of silence. A stream is never silent for more than 5 s.
 
+export const chosenModel = new URLSearchParams(location.search).get("model");
+
 let key = sessionStorage.getItem(STORED) ?? "";
 
 // `status` is 0 if no answer came from SpecRouter itself.
@@ -34,7 +36,8 @@ async function* pieces(path, { method = "GET", body, signal }) {
   const wait = () => setTimeout(() => timeout.abort(new Failure("the server is not answering")), PATIENCE_MS);
   let timer = wait();
   try {
-    const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal: either, cache: "no-store" });
+    const address = chosenModel ? `${path}?${new URLSearchParams({ model: chosenModel })}` : path;
+    const response = await fetch(address, { method, headers, body: JSON.stringify(body), signal: either, cache: "no-store" });
     if (!response.ok) {
       const message = (await response.json().catch(() => null))?.error?.message;
       throw message ? new Failure(message, response.status) : new Failure(`something in front of the server answers ${response.status}`);
