@@ -123,6 +123,12 @@ class Monitor:
             "tokens": tokens,
         }
         fields |= {"prompt_tokens": len(request.prompt), "seconds": round(seconds, 3)}
+        if trace:
+            fields["cached_tokens"] = max(0, len(request.prompt) - generation.prefilled)
+            fields["first_token_seconds"] = round(trace.first_token, 3)
+            if trace.seconds:
+                fields["tokens_per_second"] = round(trace.tokens / trace.seconds, 1)
+        fields["model"] = self._control.pool.spec.name
         request_log.info("request", extra={"fields": fields})
         if trace and generation.outcome in ("stop", "length"):
             if request.speculation is None and not trace.excluded:  # The share chose its arm.
