@@ -9,21 +9,33 @@ from typing import Annotated
 
 import typer
 
+from specrouter.cli.command import Command
 from specrouter.cli.terminal import printable
 from specrouter.errors import SpecRouterError
 from specrouter.monitoring.logs import configure_logs
 
 # Each is a function in the module of its name.
 COMMANDS = ("serve", "chat", "generate", "batch", "pools", "profile", "bench")
+_EPILOG = (
+    "Each option has a variable too: --kv-dtype is SPECROUTER_KV_DTYPE. The usual flags of "
+    "llama.cpp and vLLM, such as -m, -hf, -c and -t, are taken as well."
+)
 # transformers imports torchao wherever it is installed, and these then warn of unused kernels.
 _NOISY = ("torchao", "torch.utils._pytree")
 
 
 def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Its tables cut long names short.
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
     app.callback()(_specrouter)
     for name in commands:
-        app.command()(getattr(import_module(f"specrouter.cli.{name}"), name))
+        function = getattr(import_module(f"specrouter.cli.{name}"), name)
+        app.command(cls=Command, epilog=_EPILOG if name != "pools" else None)(function)
     return app
 
 

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
+from typing import Annotated
 
 import typer
 
@@ -24,7 +25,8 @@ _HELP = (
 
 def chat(
     command: typer.Context,
-    pool: flags.PoolOption = None,
+    model: Annotated[str | None, typer.Argument(help=flags.POOL_HELP)] = None,
+    pool: Annotated[str | None, flags.option("--pool", "The same as the argument.")] = None,
     target: flags.Target = None,
     draft: flags.Drafts = None,
     quantization: flags.Quantization = None,

@@ -9,22 +9,28 @@ import typer
 from specrouter.errors import SetupError
 
 POOL_HELP = (
-    "A shipped pool (such as smollm2, the default), a pool file, or a model as for --target."
+    "A model (a GGUF file, owner/repo:Q4_K_M, a hub id, a folder or Ollama's name:tag), a pool "
+    "file, or a shipped pool such as smollm2, the default."
 )
 
 
 def option(name: str, description: str, **settings: Any) -> Any:
     variable = "SPECROUTER_" + name.split("/")[0].removeprefix("--").replace("-", "_").upper()
-    return typer.Option(name, help=description, envvar=variable, **settings)
+    return typer.Option(name, help=description, envvar=variable, show_envvar=False, **settings)
 
 
-Pool = Annotated[str | None, typer.Argument(help=POOL_HELP, envvar="SPECROUTER_POOL")]
+Pool = Annotated[
+    str | None, typer.Argument(help=POOL_HELP, envvar="SPECROUTER_POOL", show_envvar=False)
+]
 PoolOption = Annotated[str | None, option("--pool", POOL_HELP)]
 Target = Annotated[
     str | None,
-    option("--target", "Instead of a pool: a GGUF file, owner/repo:Q4_K_M, a hub id or a folder."),
+    option("--target", "The model whose answers you want, in place of a pool."),
 ]
-Drafts = Annotated[list[str] | None, option("--draft", "A drafter for --target. Repeatable.")]
+Drafts = Annotated[
+    list[str] | None,
+    option("--draft", "A small model or a head that drafts for the model. Repeatable."),
+]
 Quantization = Annotated[
     str | None, option("--quantization", "int8, int6 or int4, for a target that is not quantised.")
 ]
@@ -75,3 +81,9 @@ def parse_size(text: str) -> int:
         raise SetupError(f"{text!r} is not a size; write it like 512MiB or 4GB")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def is_typed(command: typer.Context, name: str) -> bool:
+    """What is typed comes before what a variable says."""
+    source = command.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"

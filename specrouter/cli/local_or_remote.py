@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import typer
 
 from specrouter.cli.answers import Answerer
+from specrouter.cli.flags import is_typed
 from specrouter.errors import SetupError
 
 _OF_THE_POOL = (
@@ -30,9 +31,13 @@ def answerer_for(command: typer.Context) -> Iterator[Answerer]:
     if given["quiet"]:
         logging.getLogger("specrouter").setLevel(logging.WARNING)
     settings = {name: given[name] for name in ("max_tokens", "temperature", "seed")}
-    typed = [name for name in _OF_THE_POOL if _is_typed(command, name)]
-    if typed and _is_typed(command, "url"):
-        flag = "--" + typed[0].replace("_", "-")
+    typed = [name for name in _OF_THE_POOL if is_typed(command, name)]
+    if given.get("model"):  # The argument of `chat`.
+        if "pool" in typed:
+            raise SetupError("give either a model or --pool, not both")
+        given, typed = given | {"pool": given["model"]}, ["the model", *typed]
+    if typed and is_typed(command, "url"):
+        flag = "--" * (typed[0] in _OF_THE_POOL) + typed[0].replace("_", "-")
         raise SetupError(f"with --url, the server has its own pool; leave out {flag} or --url")
     if given["url"] and not typed:
         from specrouter.cli.remote import Remote
@@ -45,9 +50,3 @@ def answerer_for(command: typer.Context) -> Iterator[Answerer]:
         options = {name: given[name] for name in _OF_THE_POOL}
         with SpecRouter(drafts=options.pop("draft") or (), **options) as router:
             yield Local(router, settings)
-
-
-def _is_typed(command: typer.Context, name: str) -> bool:
-    """What is typed comes before what a variable says."""
-    source = command.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"

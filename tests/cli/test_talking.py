@@ -210,3 +210,12 @@ def test_at_a_terminal_lines_are_edited_and_recalled_and_ctrl_c_stops_an_answer(
             os.close(terminal)
     assert chat.returncode == 0
     assert asked == [said("long"), said("long", "So", "two\nlines"), said("two\nlines!")]
+
+
+def test_chat_takes_a_model_as_serve_does(run, folder, answer):
+    code, printed = run("chat", folder / "big", "--max-tokens", 12, stdin=b"Hello\n")
+    assert not code
+    assert printed.out.startswith(printable(answer(said("Hello")))[:8])
+    for other in (["--pool", "smollm2"], ["--url", "localhost:1"]):
+        code, _ = run("chat", folder / "big", *other)
+        assert "not both" in code or "leave out the model or --url" in code
