@@ -2,15 +2,19 @@
 
 import json
 import logging
+import math
 import os
 import socket
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from specrouter.catalogue.catalogue import Catalogue, Limits
 from specrouter.cli import flags
 from specrouter.cli.flags import option
 from specrouter.engine.options import REQUEST_TIMEOUT_S, Options
@@ -18,17 +22,38 @@ from specrouter.errors import EngineError, SetupError
 from specrouter.files import read_text
 from specrouter.intake.sampling import check_defaults
 from specrouter.library import SpecRouter
-from specrouter.models.pool_file import choose_pool
+from specrouter.models.pool_file import PoolSpec, choose_pool
+from specrouter.models.sources.known import task_named
 from specrouter.monitoring.logs import configure_logs
 
 log = logging.getLogger(__name__)
 
 
 def serve(
-    pool: flags.Pool = None,
+    command: typer.Context,
+    pool: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help=f"{flags.POOL_HELP} Several are loaded on demand.",
+            envvar="SPECROUTER_POOL",
+            show_envvar=False,
+        ),
+    ] = None,
     target: flags.Target = None,
     draft: flags.Drafts = None,
     quantization: flags.Quantization = None,
+    models_dir: Annotated[
+        Path | None,
+        option("--models-dir", "Also serve every model in this folder, or in Ollama's store."),
+    ] = None,
+    max_loaded: Annotated[
+        int | None,
+        option("--max-loaded", "The most pools in memory. By default, all that fit.", min=1),
+    ] = None,
+    keep_alive: Annotated[
+        float | None,
+        option("--keep-alive", "Unload a model after this many idle seconds. By default, never."),
+    ] = None,
     host: Annotated[str, option("--host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("--port", "The port to listen on.", min=0, max=65535)] = 8000,
     threads: flags.Threads = None,
@@ -112,15 +137,30 @@ def serve(
     log_format: Annotated[str, option("--log-format", "text or json.")] = "text",
     log_steps: Annotated[bool, option("--log-steps", "Log a line for every step.")] = False,
 ) -> None:
-    """Serve a pool behind an OpenAI-compatible API."""
+    """Serve one model or several, behind the APIs of OpenAI, Anthropic and Ollama."""
+    from specrouter.catalogue.listing import listed
+    from specrouter.monitoring.settings import save_changes, starting_settings
     from specrouter.server.access import Access
-    from specrouter.server.app import create_app
+    from specrouter.server.app import app_of, catalogue_of
+    from specrouter.server.engines import OneEngine
+    from specrouter.server.loading import on_demand
     from specrouter.server.running import Server, favour_the_engine
 
     configure_logs(log_format, log_steps)
     if not api_key and "SPECROUTER_API_KEY" in os.environ:  # typer would split it at its spaces.
         api_key = [os.environ["SPECROUTER_API_KEY"]]
-    spec, names = choose_pool(pool, target, draft or (), quantization), served_model_name or ()
+    if pool and not flags.is_typed(command, "pool"):
+        pool = [os.environ["SPECROUTER_POOL"]]
+    named: Sequence[str | None] = pool or ([] if models_dir and not target else [None])
+    replicated = bool((replicas or 1) > 1 or ray_address)
+    if models_dir or named[1:]:
+        _refuse({"--draft": draft, "--quantization": quantization}, "write it in a pool file")
+        alone = {"--profile": profile, "--chat-template": chat_template, "--replicas": replicated}
+        _refuse(alone, "serve that model alone")
+    if keep_alive is not None and (replicated or math.isnan(keep_alive)):
+        raise SetupError("--keep-alive takes a number of seconds, and does not go with --replicas")
+    specs = [choose_pool(each, target, draft or (), quantization) for each in named]
+    names = served_model_name or ()
     options = Options(
         threads=threads,
         backend=backend,
@@ -142,7 +182,6 @@ def serve(
         profile=profile,
     )
     check_defaults(options)
-    state_file = options.stored("admin", spec.name)
     with ExitStack() as stack:
         # The port is taken first, so that a clash shows before minutes of downloading.
         listener = stack.enter_context(_listen(host, port))
@@ -156,30 +195,53 @@ def serve(
             root_path.rstrip("/"),
         )
         failure = Future[EngineError]()
-        if (replicas or 1) > 1 or ray_address:
+        catalogue: Catalogue[Any]
+        if replicated:
             from specrouter.server.replicas.cluster import deployed
             from specrouter.server.replicas.front import create_front
             from specrouter.server.replicas.replica import Recipe
 
-            recipe = Recipe(spec, options, names, request_timeout, (log_format, log_steps))
+            recipe = Recipe(specs[0], options, names, request_timeout, (log_format, log_steps))
             handles = stack.enter_context(deployed(recipe, replicas or 1, ray_address, port))
-            app, fleet = create_front(handles, access, state_file)
-            stop = fleet.stop
+            state_file = options.stored("admin", specs[0].name)
+            app, catalogue = create_front(handles, recipe, access, state_file)
         else:
-            router = stack.enter_context(SpecRouter(spec, **vars(options)))
-            app = create_app(router, names, access, request_timeout, state_file)
-            stop, failure = router.engine.stop, router.engine.failure
+            if models_dir or specs[1:] or keep_alive is not None or _is_embedder(specs[0]):
+                entries = listed(specs, models_dir, names, options.memo, max_model_len)
+                idle_s = math.inf if keep_alive is None or keep_alive < 0 else keep_alive
+                limits = Limits(max_loaded, idle_s, max_running + max_queue)
+                catalogue = on_demand(entries, options, limits, failure)
+                stack.callback(catalogue.close)
+            else:
+                state_file = options.stored("admin", specs[0].name)
+                router = stack.enter_context(SpecRouter(specs[0], **vars(options)))
+                save, failure = partial(save_changes, state_file), router.engine.failure
+                catalogue = catalogue_of(
+                    OneEngine(router, starting_settings(state_file), save), names
+                )
+            app = app_of(catalogue, access, request_timeout)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        log.info(
-            "Serving %s at %s/v1, with a live page at %s/dashboard", spec.target.model, url, url
-        )
+        served = ", ".join(e.name if catalogue.entries[1:] else e.root for e in catalogue.entries)
+        log.info("Serving %s at %s/v1, with a live page at %s/dashboard", served, url, url)
         favour_the_engine()
-        server = Server(app, drain_timeout, stop)
+        server = Server(app, drain_timeout, catalogue.stop)
         failure.add_done_callback(server.leave)
         server.serve_on(listener)
         if failure.done():
             log.error("Error: %s", failure.result())
             os._exit(1)  # An orderly exit could wait for ever on a hung thread or device.
+        if catalogue.is_loading:  # Python would end under the thread that is loading.
+            catalogue.close()
+            os._exit(0)
+
+
+def _refuse(given: dict[str, Any], remedy: str) -> None:
+    for flag in (flag for flag, value in given.items() if value):
+        raise SetupError(f"{flag} is for one model, and there are several; {remedy}")
+
+
+def _is_embedder(spec: PoolSpec) -> bool:
+    return task_named(spec.target.model) != "generate"
 
 
 def _overrides(text: str | None) -> dict[str, float]:

@@ -141,13 +141,23 @@ def gauges(control: EngineControl, slo: SloReport, differed: int) -> list[Metric
     ]
 
 
-def merge(replicas: Mapping[int, list[Metric]], count: int) -> list[Metric]:
-    """With several replicas, each sample gets the label `replica`."""
-    merged: dict[str, Metric] = {
-        "": GaugeMetricFamily(PREFIX + "replicas_down", "Those not serving.", count - len(replicas))
-    }
-    for index, families in replicas.items():
-        label = {"replica": str(index)} if count > 1 else {}
+def of_replicas(replicas: Mapping[int, list[Metric]], count: int) -> list[Metric]:
+    down = GaugeMetricFamily(PREFIX + "replicas_down", "Those not serving.", count - len(replicas))
+    return [down, *merge(replicas, "replica" if count > 1 else None)]
+
+
+def residency(loaded: Mapping[str, bool]) -> Metric:
+    family = GaugeMetricFamily(PREFIX + "model_loaded", "1 while it is loaded.", labels=["model"])
+    for name, is_loaded in loaded.items():
+        family.add_metric([name], is_loaded)
+    return family
+
+
+def merge(sources: Mapping[Any, list[Metric]], name: str | None) -> list[Metric]:
+    """With a `name`, each sample gets a label of that name, which holds its source's key."""
+    merged: dict[str, Metric] = {}
+    for key, families in sources.items():
+        label = {name: str(key)} if name else {}
         for family in families:
             whole = merged.setdefault(
                 family.name, Metric(family.name, family.documentation, family.type)

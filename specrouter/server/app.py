@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import Counter
 
+from specrouter.catalogue.catalogue import Catalogue
+from specrouter.catalogue.entry import only_entry
 from specrouter.engine.options import REQUEST_TIMEOUT_S
 from specrouter.library import SpecRouter
 from specrouter.monitoring.metrics import PREFIX
@@ -17,12 +20,15 @@ from specrouter.server import errors, openapi
 from specrouter.server.access import Access, Gate
 from specrouter.server.admin_routes import admin_routes
 from specrouter.server.apis.anthropic.routes import anthropic_routes
+from specrouter.server.apis.embeddings.routes import embedding_routes
 from specrouter.server.apis.llamacpp.routes import llamacpp_routes
-from specrouter.server.apis.openai.routes import openai_routes, tokenizer_routes
+from specrouter.server.apis.models import Models
+from specrouter.server.apis.ollama.routes import ollama_routes
+from specrouter.server.apis.openai.routes import openai_routes
+from specrouter.server.apis.openai.tokenizer_routes import tokenizer_routes
 from specrouter.server.apis.responses.routes import responses_routes
-from specrouter.server.apis.service import Service
 from specrouter.server.dashboard import FILES, dashboard_routes
-from specrouter.server.engines import Engines, OneEngine
+from specrouter.server.engines import OneEngine
 from specrouter.server.limits import BodyLimits
 from specrouter.server.paths import UnderRoot, not_found
 
@@ -38,25 +44,40 @@ def create_app(
 
     The operator's settings are kept in `state_file`, if there is one.
     """
-    engines = OneEngine(router, starting_settings(state_file), partial(save_changes, state_file))
-    return app_over(engines, client_routes(router, names, request_timeout), access or Access())
+    engine = OneEngine(router, starting_settings(state_file), partial(save_changes, state_file))
+    return app_of(catalogue_of(engine, names), access, request_timeout)
 
 
-def client_routes(router: SpecRouter, names: Sequence[str], request_timeout: float) -> APIRouter:
-    _ = router.pool.tokenizer.for_grammars  # Built on first use, it would stop every stream.
-    routes, service = APIRouter(), Service(router, names, request_timeout)
+def catalogue_of(engine: OneEngine, names: Sequence[str]) -> Catalogue[OneEngine]:
+    pool, memo = engine.router.pool, engine.router.options.memo
+    return Catalogue.fixed(only_entry(pool.spec, names, pool.source.files, memo), engine)
+
+
+def app_of(
+    catalogue: Catalogue[Any],
+    access: Access | None = None,
+    request_timeout: float = REQUEST_TIMEOUT_S,
+) -> FastAPI:
+    models = Models(catalogue, request_timeout)
+    return app_over(models, client_routes(models), access or Access())
+
+
+def client_routes(models: Models) -> APIRouter:
+    routes = APIRouter()
     for api in (
         openai_routes,
         responses_routes,
         anthropic_routes,
+        embedding_routes,
+        ollama_routes,
         llamacpp_routes,
         tokenizer_routes,
     ):
-        routes.include_router(api(service))
+        routes.include_router(api(models))
     return routes
 
 
-def app_over(engines: Engines, clients: APIRouter, access: Access) -> FastAPI:
+def app_over(models: Models, clients: APIRouter, access: Access) -> FastAPI:
     def paths() -> list[str]:
         return [*app.openapi()["paths"], "/openapi.json", *FILES]
 
@@ -85,11 +106,11 @@ def app_over(engines: Engines, clients: APIRouter, access: Access) -> FastAPI:
 
     @app.get("/health", responses={503: {"description": "The engine has stopped."}})
     async def health() -> Response:
-        if engines.can_serve:
+        if all(loaded.can_serve for loaded in models.catalogue.loaded.values()):
             return errors.AsciiJSON({"status": "ok"})
         return errors.error_response(503, "the engine has stopped")
 
-    for routes in (admin_routes(engines, responses), dashboard_routes(access.root_path), clients):
+    for routes in (admin_routes(models, responses), dashboard_routes(access.root_path), clients):
         app.include_router(routes)
     openapi.correct(app.openapi())
     return app

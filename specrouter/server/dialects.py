@@ -29,26 +29,38 @@ def _as_an_event(status: int, body: Json) -> Json:
     return {**body["error"], "type": "error", **body}
 
 
+def _ollamas(status: int, body: Json) -> Json:
+    return {"error": body["error"]["message"]}
+
+
 class Dialect(NamedTuple):
     # These two take a status and OpenAI's error object.
     error: Callable[[int, Json], Json] = _as_it_is
     stream_error: Callable[[int, Json], Json] = _as_it_is
     names_events: bool = False
     end: str = ""  # Of a stream.
+    media_type: str = "text/event-stream"
+    frame: str = "data: {}\n\n"
+    waiting: str = ": waiting\n\n"  # Keeps a silent stream open, and means nothing to its reader.
 
     def event(self, data: Json, spell: Callable[[Json], str] = json.dumps) -> str:
         name = f"event: {data['type']}\n" if self.names_events else ""
-        return f"{name}data: {spell(data)}\n\n"
+        return name + self.frame.format(spell(data))
 
     def failure(self, status: int, body: Json) -> str:
         """The rest of a stream that has failed."""
         return self.event(self.stream_error(status, body)) + self.end
 
 
-ANTHROPIC = Dialect(_anthropics, _anthropics, names_events=True)
+ANTHROPIC = Dialect(
+    _anthropics, _anthropics, names_events=True, waiting='event: ping\ndata: {"type": "ping"}\n\n'
+)
+# Its clients parse every line, even an empty one, but JSON may begin with spaces.
+OLLAMA = Dialect(_ollamas, _ollamas, media_type="application/x-ndjson", frame="{}\n", waiting=" ")
 _BY_PATH = {
     "/v1/messages": ANTHROPIC,
     "/v1/responses": Dialect(stream_error=_as_an_event, names_events=True),
+    "/api/": OLLAMA,
     "/completion": Dialect(),
     "/infill": Dialect(),
     "": Dialect(end="data: [DONE]\n\n"),

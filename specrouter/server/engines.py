@@ -1,9 +1,10 @@
-"""What the operator's routes need of whatever serves: one engine here, or replicas elsewhere."""
+"""What the operator's routes need of whatever generates: one engine here, or replicas elsewhere."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from specrouter.errors import EngineError
 from specrouter.library import SpecRouter
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.settings import Save, Settings
@@ -28,9 +29,16 @@ class Engines(Protocol):
 
 
 class OneEngine:
+    """A loaded pool, with the monitor that watches it."""
+
     count = 1
 
     def __init__(self, router: SpecRouter, settings: Settings, save: Save) -> None:
+        _ = router.pool.tokenizer.for_grammars  # Built on first use, it would stop every stream.
+        self.router = router
+        self.context = router.pool.context
+        placements = (model.placement for model in router.pool.models.values())
+        self.gpu_bytes = int(sum(p.held_bytes for p in placements if "cpu" not in p.shares))
         self._engine = router.engine
         self.monitor = self._engine.call(lambda control: Monitor(control, settings, save)).result()
 
@@ -46,3 +54,14 @@ class OneEngine:
 
     async def call(self, function: Callable[[Monitor], T]) -> T:
         return await asyncio.wrap_future(self._engine.call(lambda _: function(self.monitor)))
+
+    def stop(self, reason: EngineError) -> None:
+        self._engine.stop(reason)
+
+    def close(self) -> Sequence[object]:
+        """The weights go now, even if a request that has just ended still refers to the pool."""
+        self.router.close()
+        pool = self.router.pool
+        executors = [model.executor for model in pool.models.values()]
+        pool.models.clear()
+        return [pool.tokenizer, *executors]

@@ -22,7 +22,8 @@ request_log = logging.getLogger("specrouter.requests")
 
 
 class Overtime(EngineError):
-    """A request passed its time limit."""
+    def __init__(self, limit_s: float) -> None:
+        super().__init__(f"the request passed its limit of {limit_s:g} s")
 
 
 class AsciiJSON(JSONResponse):
@@ -58,7 +59,7 @@ def error_body(
 def describe(error: SpecRouterError) -> tuple[int, dict[str, Any]]:
     """Its status, and its body."""
     if isinstance(error, RequestError):
-        status = 404 if error.code == "model_not_found" else 400
+        status = {"model_not_found": 404, "model_not_loaded": 409}.get(error.code or "", 400)
         return status, error_body(status, str(error), error.param, error.code)
     status = 429 if isinstance(error, BusyError) else 504 if isinstance(error, Overtime) else 500
     return status, error_body(status, str(error))
@@ -92,7 +93,7 @@ class Named:
                 MutableHeaders(scope=message)["x-request-id"], started = name, message["status"]
                 if dialect_of(scope["path"]) is ANTHROPIC:
                     MutableHeaders(scope=message)["request-id"] = name
-                if scope["path"].startswith(("/v1/", "/completion", "/infill")):
+                if scope["path"].startswith(("/v1/", "/api/", "/completion", "/infill")):
                     self._count(started)
             elif 400 <= started < 499 and message.get("body"):
                 _log_refusal(name, scope, started, message["body"])
@@ -111,7 +112,7 @@ def _log_refusal(name: str, scope: Scope, status: int, body: bytes) -> None:
     """Without the error's message, which may quote the request."""
     fields = {"request": name, "status": status, "method": scope["method"][:16]}
     fields["path"] = scope["path"][:100]
-    with suppress(ValueError):  # CORS refuses in plain text.
+    with suppress(ValueError, TypeError):  # CORS refuses in plain text, and Ollama's API in a line.
         error = json.loads(body)["error"]
         fields |= {key: error[key][:100] for key in ("param", "code") if error[key]}
     request_log.info("refused", extra={"fields": fields})

@@ -33,6 +33,7 @@ class BodyLimits:
             body = error_response(408, f"the body did not arrive within {_UPLOAD_S} s")
         if isinstance(body, Response):
             return await body(scope, receive, send)
+        scope = _as_json(scope)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -41,6 +42,15 @@ class BodyLimits:
         small = len(body) < _SMALL_BYTES
         refusal = _misshapen(body) if small else await asyncio.to_thread(_misshapen, body)
         return await (refusal or self._app)(scope, replay, send)
+
+
+def _as_json(scope: Scope) -> Scope:
+    """Ollama's own examples use `curl -d`, which calls the body a form. Any web page can send a
+    form without asking, but a browser then adds `Origin`."""
+    if not scope["path"].startswith("/api/") or "origin" in Headers(scope=scope):
+        return scope
+    others = [header for header in scope["headers"] if header[0] != b"content-type"]
+    return {**scope, "headers": [*others, (b"content-type", b"application/json")]}
 
 
 async def _read(scope: Scope, receive: Receive) -> bytes | Response:

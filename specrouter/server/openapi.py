@@ -10,6 +10,7 @@ _ERRORS = {
     403: "The Host is not allowed, or /admin is closed.",
     404: "An unknown model.",
     408: "The body took too long to arrive.",
+    409: "The model is not loaded, and this route does not load it.",
     413: "The body is too large.",
     415: "The body is compressed.",
     429: "The queue is full.",
@@ -27,6 +28,13 @@ _EXAMPLES = {
     "/v1/responses/input_tokens": {"input": "What is the capital of France?"},
     "/completion": {"prompt": "The capital of France is", "n_predict": 16},
     "/infill": {"input_prefix": "def add(a, b):\n", "input_suffix": "\n", "n_predict": 16},
+    "/v1/embeddings": {"input": ["The capital of France is Paris."]},
+    "/v1/rerank": {"query": "Where is Paris?", "documents": ["In France.", "It is noon."]},
+    "/api/chat": _CHAT | {"stream": False, "options": {"num_predict": 32}},
+    "/api/generate": {"prompt": "Why is the sky blue?", "options": {"num_predict": 32}},
+    "/api/embed": {"input": ["The capital of France is Paris."]},
+    "/api/embeddings": {"prompt": "The capital of France is Paris."},
+    "/api/show": {},
     "/tokenize": {"prompt": "The capital of France is"},
     "/detokenize": {"tokens": [100, 101]},
     "/admin/chain": {"speculation": "auto"},
@@ -44,6 +52,10 @@ class Problem(BaseModel):
 
 class Error(BaseModel):
     error: Problem
+
+
+class OllamaError(BaseModel):
+    error: str
 
 
 class Usage(BaseModel):
@@ -193,8 +205,9 @@ def streamable(
 
 def correct(document: dict[str, Any]) -> None:
     """FastAPI promises its own 422, and knows nothing of the guards in front of the routes."""
-    content = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
     for path, operations in document["paths"].items():
+        form = "OllamaError" if path.startswith("/api/") else "Error"
+        content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{form}"}}}
         for operation in operations.values():
             operation["responses"].pop("422", None)
             for status, meaning in _ERRORS.items():
@@ -208,6 +221,7 @@ def correct(document: dict[str, Any]) -> None:
     document["tags"] = [{"name": "Clients"}, {"name": "Operators"}]
     error = Error.model_json_schema(ref_template="#/components/schemas/{model}")
     document["components"]["schemas"] |= {**error.pop("$defs"), "Error": error}
+    document["components"]["schemas"]["OllamaError"] = OllamaError.model_json_schema()
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for name in ("HTTPValidationError", "ValidationError"):
         document["components"]["schemas"].pop(name, None)

@@ -12,19 +12,20 @@ from specrouter.server.errors import error_response
 
 Paths = Callable[[], Collection[str]]  # With replicas, some are added after the guards.
 
-_ONLY_TEXT = "this server only generates text"
-# Routes of Ollama, llama.cpp, vLLM, LM Studio, TGI and OpenAI, and what to tell their clients.
+# Routes of llama.cpp, vLLM, LM Studio, TGI and OpenAI, and what to tell their clients.
 _PEERS_ROUTES = {
-    r"/api/chat|/api/v\d/chat(/completions)?": "use {root}/v1/chat/completions",
-    r"/(api/(v1/)?)?generate(_stream)?|/api/v0/completions": "use {root}/v1/completions",
-    r"/api/(tags|ps)|/api/v\d/models": "use {root}/v1/models",
-    r"/api/(show|version)|/info|/version": "use {root}/props",
-    r"/api/(pull|push|create|copy|delete)|/models/(un)?load": "give `specrouter serve` the model",
+    r"/api/v\d/chat(/completions)?": "use {root}/v1/chat/completions",
+    r"/(api/v1/)?generate(_stream)?|/api/v0/completions": "use {root}/v1/completions",
+    r"/api/v\d/models": "use {root}/v1/models",
+    r"/info|/version": "use {root}/props",
+    r"/models/(un)?load": "a request's `model` loads it, if `specrouter serve` was given it",
     r"/apply-template|(/v1)?/chat/completions/input_tokens": "send the chat to {root}/tokenize",
     r"/slots(/.*)?|/load": "use {root}/metrics",
     r"/ping": "use {root}/health",
-    r"(/api)?(/v\d)?/(embed|embeddings?|rerank|reranking|score|pooling|classify)": _ONLY_TEXT,
-    r"/(audio|images|moderations)(/.*)?": _ONLY_TEXT,
+    r"(/api/v\d|/v\d)?/(embed|embeddings?|pooling)": "use {root}/v1/embeddings",
+    r"(/api)?(/v\d)?/(rerank|reranking|score)": "use {root}/v1/rerank",
+    r"/classify": "this server has no classifiers",
+    r"/(audio|images|moderations)(/.*)?": "this server reads and writes only text",
     r"/lora-adapters|/v1/(un)?load_lora_adapter": "merge the adapter into the model",
 }
 

@@ -100,4 +100,6 @@ def test_every_body_has_an_example_that_is_served(serving, chatty):
             if (body := operation.get("requestBody"))
         }
     assert {"/infill", "/admin/slo"} <= statuses.keys()
-    assert [path for path, reply in statuses.items() if reply.status_code != 200] == []
+    refused = {path: reply.text for path, reply in statuses.items() if reply.status_code != 200}
+    assert refused.keys() == {"/v1/embeddings", "/v1/rerank", "/api/embed", "/api/embeddings"}
+    assert all("this server has no model that can" in text for text in refused.values())

@@ -11,6 +11,7 @@ from specrouter import SpecRouter
 from specrouter.server import answering
 from specrouter.server.access import Access
 from specrouter.server.app import create_app
+from tests.catalogue.serving import serving
 from tests.live import eventually, free_port, program, serve_app, trip_the_guard
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -391,3 +392,21 @@ def test_the_apis_page_asks_for_a_key_and_then_calls_with_it(tab, site):
     with tab.expect_response(f"{site.url}/tokenize") as called:
         press(tab, "Execute")
     assert called.value.json()["count"] > 0
+
+
+def test_the_page_shows_what_is_loaded_and_lets_you_choose(window, folder, tmp_path):
+    (tmp_path / "p.toml").write_text(f'name = "{MARKUP}"\ntarget.model = "{folder}/near"')
+    with serving(folder / "big", tmp_path / "p.toml") as server, window.new_page() as page:
+        page.goto(server.url)
+        comes_to(page, "#model-list", f"big unloaded{MARKUP} unloaded")
+        page.get_by_role("link", name=MARKUP).click()
+        comes_to(page, "#reason", f"{MARKUP} has figures only while it is loaded")
+        assert not server.loaded()
+        page.click("#load")
+        comes_to(page, "#model-list", f"big unloaded{MARKUP} loaded")
+        page.click("#race")
+        comes_to(page, "#result", "Identical text")
+        page.click("#off")
+        comes_to(page, "#zone", "standby")
+        assert list(server.loaded()) == [MARKUP]
+        assert not page.locator("img").count()

@@ -86,17 +86,19 @@ def test_a_404_names_the_nearest_route(http, path, nearest):
 @pytest.mark.parametrize(
     ("path", "advice"),
     [
-        ("/api/chat", "use /v1/chat/completions"),
-        ("/v1/api/chat", "use /v1/chat/completions"),
-        ("/api/generate", "use /v1/completions"),
-        ("/api/tags", "use /v1/models"),
+        ("/v1/api/chat", "the nearest is /api/chat"),
+        ("/generate", "use /v1/completions"),
+        ("/api/v0/models", "use /v1/models"),
         ("/apply-template", "send the chat to /tokenize"),
-        ("/v1/embeddings", "this server only generates text"),
+        ("/embedding", "use /v1/embeddings"),
+        ("/v1/audio/speech", "this server reads and writes only text"),
     ],
 )
 def test_a_404_for_another_servers_route_says_what_to_do(http, path, advice):
     reply = http.post(path, json=BODY)
-    assert (reply.status_code, reply.json()["error"]["message"].split("; ")[1]) == (404, advice)
+    error = reply.json()["error"]
+    message = error if path.startswith("/api/") else error["message"]
+    assert (reply.status_code, message.split("; ")[1]) == (404, advice)
 
 
 def test_a_compressed_body_is_refused_by_its_encoding(http):

@@ -15,10 +15,12 @@ def new_id(prefix: str) -> str:
 
 def report(tally: Tally, warnings: Iterable[str]) -> dict[str, Any]:
     """Our own fields, for a whole reply or the end of a stream."""
+    return {"metrics": {"speculative_decoding": tally.report()}} | warned(warnings)
+
+
+def warned(warnings: Iterable[str]) -> dict[str, Any]:
     said = list(dict.fromkeys(warnings))
-    return {"metrics": {"speculative_decoding": tally.report()}} | (
-        {"warnings": said} if said else {}
-    )
+    return {"warnings": said} if said else {}
 
 
 def events_by_token(parser: Parser, output: Output) -> list[list[Event]]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +13,20 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from specrouter.catalogue.catalogue import Catalogue
+from specrouter.catalogue.entry import only_entry
 from specrouter.errors import EngineError, RequestError
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.settings import save_changes, starting_settings
 from specrouter.server import openapi
 from specrouter.server.access import Access
+from specrouter.server.apis.models import Models
 from specrouter.server.app import app_over
 from specrouter.server.dialects import dialect_of
 from specrouter.server.engines import T
 from specrouter.server.errors import error_body, error_response
 from specrouter.server.replicas.balance import prefix_of, ranked
+from specrouter.server.replicas.replica import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +97,10 @@ class Fleet:
         for relay in self._relays:
             self._relays[relay] = reason
             relay.cancel()
+
+    def close(self) -> Sequence[object]:
+        """The replicas end with their cluster."""
+        return ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, started = await Request(scope, receive).body(), False
@@ -169,8 +177,8 @@ class Fleet:
 
 
 def create_front(
-    handles: list[Any], access: Access, state_file: Path | None
-) -> tuple[FastAPI, Fleet]:
+    handles: list[Any], recipe: Recipe, access: Access, state_file: Path | None
+) -> tuple[FastAPI, Catalogue[Fleet]]:
     fleet, theirs = Fleet(handles, state_file), handles[0].openapi.remote().result()
 
     @asynccontextmanager
@@ -180,7 +188,8 @@ def create_front(
         for task in tasks:
             task.cancel()
 
-    app = app_over(fleet, APIRouter(lifespan=watching), access)
+    catalogue = Catalogue.fixed(only_entry(recipe.pool, recipe.names), fleet)
+    app = app_over(Models(catalogue, recipe.request_timeout), APIRouter(lifespan=watching), access)
     for path, operations in theirs["paths"].items():
         app.router.routes.append(
             Route(path.replace("{name}", "{name:path}"), fleet, methods=list(operations))
@@ -189,4 +198,4 @@ def create_front(
     document["paths"] |= theirs["paths"]
     document["components"]["schemas"] |= theirs["components"]["schemas"]
     openapi.correct(document)
-    return app, fleet
+    return app, catalogue

@@ -18,7 +18,8 @@ from specrouter.monitoring.logs import configure_logs
 from specrouter.monitoring.monitor import Monitor
 from specrouter.monitoring.settings import Settings
 from specrouter.server import errors
-from specrouter.server.app import client_routes
+from specrouter.server.apis.models import Models
+from specrouter.server.app import catalogue_of, client_routes
 from specrouter.server.engines import OneEngine, T
 from specrouter.server.running import favour_the_engine
 
@@ -68,7 +69,8 @@ class Replica:
         self._adopting = asyncio.Lock()
         self._app = FastAPI(openapi_url=None)
         errors.install(self._app)
-        self._app.include_router(client_routes(self._router, recipe.names, recipe.request_timeout))
+        models = Models(catalogue_of(self._engine, recipe.names), recipe.request_timeout)
+        self._app.include_router(client_routes(models))
         favour_the_engine()
 
     def check_health(self) -> None:

@@ -102,6 +102,7 @@ class ChatBody(ChoicesBody, ToolsBody):
 class TokenizeBody(ToolsBody):
     """Give `prompt`, or `messages` with whatever else chat would be sent."""
 
+    model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None
     # llama.cpp's spelling of `prompt`, and its options.
@@ -112,4 +113,5 @@ class TokenizeBody(ToolsBody):
 
 
 class DetokenizeBody(Body):
+    model: str | None = None
     tokens: List[StrictInt]

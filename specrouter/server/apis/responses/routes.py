@@ -3,28 +3,26 @@
 from fastapi import APIRouter, Request, Response
 
 from specrouter.server import openapi
+from specrouter.server.apis.models import Models
 from specrouter.server.apis.responses.schemas import InputBody, ModelResponse, ResponsesBody
 from specrouter.server.apis.responses.translation import (
     conversation_of,
     prepare_response,
     refuse_stored,
 )
-from specrouter.server.apis.service import Service
 
 
-def responses_routes(service: Service) -> APIRouter:
+def responses_routes(models: Models) -> APIRouter:
     routes = APIRouter(prefix="/v1")
 
     @routes.post("/responses", responses=openapi.streamable(ModelResponse, "`response.*` events"))
     async def responses(body: ResponsesBody, request: Request) -> Response:
-        return service.answer(body, request, prepare_response)
+        return models.answer(body, request, prepare_response)
 
     @routes.post("/responses/input_tokens")
-    def input_tokens(body: InputBody) -> dict[str, str | int]:
-        service.check_name(body.model)
-        conversation, _ = conversation_of(body)
-        count = len(service.tokens_of(conversation))
-        return {"object": "response.input_tokens", "input_tokens": count}
+    async def input_tokens(body: InputBody) -> dict[str, str | int]:
+        tokens = await models.ask(body.model, lambda pool: pool.tokens_of(conversation_of(body)[0]))
+        return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
     async def stored_response(name: str) -> Response:
         """Always a 400: nothing is stored."""
