@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -49,7 +49,7 @@ class _Slot(Generic[T]):
     is_loading: bool = False
     running: set["asyncio.Future[T]"] = field(default_factory=set)
     waiting: set["asyncio.Future[T]"] = field(default_factory=set)
-    # Loads that wait for its requests to end. It takes no more meanwhile, or they might starve.
+    # Loads that need its memory. Until they have it, it neither takes a request nor loads again.
     makes_way_for: int = 0
     last_used: float = 0.0
     expiry: asyncio.TimerHandle | None = None
@@ -112,7 +112,9 @@ class Catalogue(Generic[T]):
         slot = self._slots[entry]
         if self._stopped:
             raise EngineError(str(self._stopped))
-        if len(slot.waiting) >= self._limits.max_waiting:
+        # An engine bounds its own queue, and an embedder has none.
+        queued = len(slot.waiting) if entry.task == "generate" else self.requests(entry)
+        if queued >= self._limits.max_waiting:
             raise BusyError(f"too many requests are waiting for {entry.name}; try again shortly")
         ticket: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         slot.waiting.add(ticket)
@@ -153,7 +155,7 @@ class Catalogue(Generic[T]):
                 ticket.set_result(slot.loaded)
                 slot.running.add(ticket)
             slot.waiting.clear()
-        if slot.waiting and not (slot.loaded or slot.is_loading):
+        if slot.waiting and not (slot.loaded or slot.is_loading or slot.makes_way_for):
             slot.is_loading = True
             self._start(self._bring_in(slot))
         if slot.loaded and not slot.running and slot.keep_alive_s < math.inf:
@@ -185,7 +187,7 @@ class Catalogue(Generic[T]):
                     return self._load(slot.entry, make_room)
             except _Unwanted:
                 return None
-            except Exception as error:
+            except BaseException as error:  # A panic in a tokenizer is no Exception.
                 foreseen = isinstance(error, SpecRouterError | MemoryError)
                 cause = "not enough memory" if isinstance(error, MemoryError) else first_line(error)
                 log.error("Cannot load %s: %s", name, cause, exc_info=not foreseen)
@@ -206,7 +208,7 @@ class Catalogue(Generic[T]):
 
     async def _make_room(self, newcomer: _Slot[T], is_short: Callable[[], bool]) -> None:
         most = self._limits.max_loaded if newcomer.entry.task == "generate" else None
-        awaited: _Slot[T] | None = None
+        making_way: list[_Slot[T]] = []
         try:
             while newcomer.waiting:
                 slots = {s.entry.name: s for s in self._slots.values() if s.loaded}
@@ -217,22 +219,21 @@ class Catalogue(Generic[T]):
                 going = next_to_go(residents, most and most - 1, is_short())
                 if not going:
                     return
-                if not going.requests:
-                    await self._unload(slots[going.name], f"{newcomer.entry.name} needs its place")
-                    continue
-                if not (awaited and awaited.running):
-                    self._stop_awaiting(awaited)
-                    awaited = slots[going.name]
-                    awaited.makes_way_for += 1
-                await self._next_change()
+                slot = slots[going.name]
+                # One busy model is waited for at a time, so that the others go on serving.
+                is_next = not (going.requests and any(each.running for each in making_way))
+                if is_next and slot not in making_way:
+                    making_way.append(slot)
+                    slot.makes_way_for += 1
+                if going.requests:
+                    await self._next_change()
+                else:
+                    await self._unload(slot, f"{newcomer.entry.name} needs its place")
             raise _Unwanted
         finally:
-            self._stop_awaiting(awaited)
-
-    def _stop_awaiting(self, slot: _Slot[T] | None) -> None:
-        if slot:
-            slot.makes_way_for -= 1
-            self._settle(slot)
+            for slot in making_way:
+                slot.makes_way_for -= 1
+                self._settle(slot)
 
     async def _next_change(self) -> None:
         """Other models may load meanwhile."""
@@ -263,13 +264,13 @@ class Catalogue(Generic[T]):
 async def _in_thread(work: Callable[[], R]) -> R:
     """Not in the loop's own threads: those are few, and the process could not end before them."""
     future: Future[R] = Future()
+    future.set_running_or_notify_cancel()  # So that it cannot be cancelled.
 
     def run() -> None:
-        with suppress(Exception):  # The loop has ended.
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
 
     threading.Thread(target=run, name="specrouter-loader", daemon=True).start()
     return await asyncio.wrap_future(future)

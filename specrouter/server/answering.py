@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any, Protocol, cast
 
@@ -73,6 +73,8 @@ class Answer(Response):
     ) -> None:
         super().__init__()
         self._hold = hold
+        self._held = ExitStack()
+        self._unfinished = choices
         self._engine: Engine | None = None
         self._has_begun = False  # Whether a stream's status has been sent.
         self._prepare = prepare
@@ -86,7 +88,8 @@ class Answer(Response):
         self._events: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._hold() as ticket:
+        with self._held:
+            ticket = self._held.enter_context(self._hold())
             watcher = asyncio.create_task(self._watch(receive))
             timer = self._loop.call_later(self._timeout_s, self._end, Overtime(self._timeout_s))
             try:
@@ -117,9 +120,15 @@ class Answer(Response):
             pass
         self._end(_Left())
 
-    def _deliver(self, index: int, event: object) -> None:
+    def _deliver(self, index: int, event: Output | SpecRouterError) -> None:
         with suppress(RuntimeError):  # The server has stopped, and its loop is closed.
-            self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+            self._loop.call_soon_threadsafe(self._receive, index, event)
+
+    def _receive(self, index: int, event: Output | SpecRouterError) -> None:
+        self._events.put_nowait((index, event))
+        self._unfinished -= isinstance(event, SpecRouterError) or bool(event.finish_reason)
+        if not self._unfinished:  # A slow reader must not keep the model from making way.
+            self._held.close()
 
     async def _next(self) -> tuple[int, Any]:
         index, event = await self._events.get()

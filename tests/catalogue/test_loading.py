@@ -1,5 +1,6 @@
 """Pools that are loaded on demand, and unloaded."""
 
+import asyncio
 import gc
 import json
 import shutil
@@ -11,6 +12,7 @@ import pytest
 
 from specrouter import SpecRouter
 from specrouter.backends.loader import Loader
+from specrouter.backends.sharing import Shared
 from specrouter.catalogue.catalogue import Limits
 from specrouter.engine.scheduler import Scheduler
 from specrouter.models import machine
@@ -163,6 +165,60 @@ def test_a_load_that_fails_unloads_nothing_and_is_tried_again(models, answers, t
         assert server.loaded().keys() == {"big"}
         (tmp_path / "aside").rename(copy / "config.json")
         assert ask(server, "near") == answers["near"]
+
+
+def test_a_panic_in_a_load_is_that_loads_error(models, answers, tmp_path):
+    words = shutil.copytree(models[1], tmp_path / "near") / "tokenizer.json"
+    broken = {"normalizer": {"type": "Precompiled", "precompiled_charsmap": None}}
+    words.write_text(json.dumps(json.loads(words.read_text()) | broken))
+    with serving(models[0], words.parent) as server:
+        assert ask(server, "near").status_code == 500
+        assert ask(server, "big") == answers["big"]
+
+
+def test_a_reader_that_stalls_does_not_keep_its_model_loaded(models, answers, monkeypatch):
+    stalled, call = threading.Event(), answering.Answer.__call__
+
+    async def stalling(answer, scope, receive, send):
+        async def blocked(message):
+            while message.get("more_body") and not stalled.is_set():
+                await asyncio.sleep(0.01)
+            await send(message)
+
+        await call(answer, scope, receive, blocked)
+
+    monkeypatch.setattr(answering.Answer, "__call__", stalling)
+    with (
+        serving(*models, limits=ONE) as server,
+        server.http.stream("POST", "/v1/completions", json=ASKED | {"stream": True}) as slow,
+    ):
+        assert ask(server, "near") == answers["near"]
+        stalled.set()
+        chunks = [json.loads(line[6:]) for line in slow.iter_lines() if line.startswith("data: {")]
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == answers["big"]
+
+
+def test_a_model_that_needs_two_busy_ones_gone_has_its_turn(models, threads, monkeypatch):
+    served = threading.Event()
+
+    def keep_busy(name):
+        while not served.is_set():
+            ask(server, name)
+
+    def clear_space(shared, least, wished, free, make_room):
+        is_large = free.args[0].name == "far"
+        make_room(lambda: is_large and bool(server.loaded()))
+
+    monkeypatch.setattr(Shared, "clear_space", clear_space)
+    with serving(*models) as server:
+        try:
+            for name in ("big", "near") * 2:
+                threads.submit(keep_busy, name)
+            eventually(lambda: len(server.loaded()) == 2)
+            assert isinstance(ask(server, "far"), str)
+        finally:
+            served.set()
+            threads.shutdown()
 
 
 def test_the_longest_idle_pool_makes_way(models):
