@@ -22,6 +22,7 @@ class Facts(NamedTuple):
     context: int
     width: int
     template: str
+    obstacle: str  # Why it cannot generate text, if that is plain to see.
     size: int  # Of its weights' files, in bytes.
     modified: float
     digest: str  # Of the files' names, sizes and times, not of their bytes.
@@ -59,11 +60,27 @@ def _of_gguf(files: list[Path]) -> dict[str, Any]:
         sizes["precision"] = LlamaFileType(metadata["general.file_type"]).name.partition("_")[2]
     return sizes | {
         "format": "gguf",
+        "obstacle": _obstacle(metadata, tensors),
         "family": family,
         "context": int(metadata.get(f"{family}.context_length", 0)),
         "width": int(metadata.get(f"{family}.embedding_length", 0)),
         "template": str(metadata.get("tokenizer.chat_template", "")),
     }
+
+
+def _obstacle(metadata: dict[str, Any], tensors: dict[str, Any]) -> str:
+    from specrouter.models.sources.gguf.families import FAMILIES
+    from specrouter.models.sources.gguf.mends import FAMILY_NAMES
+    from specrouter.models.sources.gguf.source import is_a_head
+
+    family = metadata["general.architecture"]
+    if is_a_head(metadata, tensors) or metadata.get("general.type") == "adapter":
+        return "it is a draft head or an adapter, and not a whole model"
+    if metadata.get(f"{family}.pooling_type") or "bert" in family:
+        return "embedders and rerankers do not run from GGUF; give its hub id or its folder"
+    if FAMILY_NAMES.get(family, family) not in FAMILIES:
+        return f"its architecture, {family!r:.40}, does not run from GGUF"
+    return ""
 
 
 def _of_folder(folder: Path, files: list[Path]) -> dict[str, Any]:
@@ -81,11 +98,14 @@ def _of_folder(folder: Path, files: list[Path]) -> dict[str, Any]:
         except SafetensorError as error:
             raise ValueError(f"{path.name}: {error}") from error
     config, jinja = read("config.json"), folder / "chat_template.jinja"
+    classes = str(config.get("architectures") or "CausalLM")
+    generates = any(word in classes for word in ("CausalLM", "LMHead", "ConditionalGeneration"))
     config |= config.get("text_config") or {}
     words = read("chat_template.json") | read("tokenizer_config.json")
     context = config.get("max_position_embeddings") or config.get("n_positions") or 0
     return _sizes(tensors) | {
         "format": "safetensors",
+        "obstacle": "" if generates else "it neither generates text nor has a modules.json",
         "family": str(config.get("model_type", "")),
         "context": int(read("sentence_bert_config.json").get("max_seq_length") or context),
         "width": int(config.get("hidden_size") or config.get("n_embd") or 0),

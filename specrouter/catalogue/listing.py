@@ -2,26 +2,22 @@
 so that none happens because a request asked."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from specrouter.catalogue.entry import Entry, is_pattern, loosely
+from specrouter.catalogue.searching import Found, found_in
 from specrouter.errors import SetupError
 from specrouter.memo import Memo
 from specrouter.models.heads.known import is_head
 from specrouter.models.pool_file import PoolSpec, choose_pool, read_pool
 from specrouter.models.sources.embedders import task_of
-from specrouter.models.sources.gguf import locating, ollama
-from specrouter.models.sources.gguf.families import FAMILIES
-from specrouter.models.sources.gguf.mends import FAMILY_NAMES
+from specrouter.models.sources.gguf import ollama
 from specrouter.models.sources.known import fetched
 
 log = logging.getLogger(__name__)
-
-_DEPTH = (
-    3  # Of folders within folders: LM Studio has OWNER/MODEL/FILE, and a type may have its own.
-)
 
 
 def listed(
@@ -34,91 +30,73 @@ def listed(
     """`names` are further ones for the first model. A fault in one of `specs` is an error, and one
     in the folder only leaves that model out."""
     entries: list[Entry] = []
+
+    def add(spec: PoolSpec, name: str | None = None) -> None:
+        entry = _entry(spec, name, () if entries else names, memo, max_model_len)
+        # A model of the folder may have been named too, or have a pool file of its name.
+        if not any(e.name == entry.name and e.path.samefile(entry.path) for e in entries):
+            _check(entry, entries)
+            entries.append(entry)
+
     for spec in specs:
-        _add(entries, _entry(spec, memo))
-    for name, path in _found_in(folder) if folder else ():
+        add(spec)
+    for found in sorted(found_in(folder), key=_with_pool_files_first) if folder else ():
         try:
-            if (entry := _found_entry(name, path, memo)) and not _has(entries, entry):
-                _add(entries, entry)
-        except SetupError as error:
-            log.warning("Leaving out %s: %s", name or path.name, error)
+            add(_spec_of(found), found.name)
+        except (SetupError, OSError) as error:
+            log.warning("Leaving out %s: %s", found.name or found.path.name, error)
     if not entries:
         raise SetupError(
             f"{folder} has no GGUF file, model's folder or pool file that can be served"
         )
-    first, plain = entries[0], [name for name in names if not is_pattern(name)]
-    shown = tuple(dict.fromkeys([*first.shown, *plain]))
-    entries[0] = replace(first, shown=shown, others=(*first.others, *filter(is_pattern, names)))
-    return [replace(entry, max_model_len=max_model_len) for entry in entries]
+    return entries
 
 
-def _entry(spec: PoolSpec, memo: Memo, name: str | None = None) -> Entry:
+def _with_pool_files_first(found: Found) -> bool:
+    return found.path.suffix.lower() != ".toml"
+
+
+def _spec_of(found: Found) -> PoolSpec:
+    path, name, is_manifest = found
+    if not name:
+        return (
+            read_pool(path) if path.suffix.lower() == ".toml" else choose_pool(None, str(path), ())
+        )
+    if not is_manifest and is_head(str(path)):
+        raise SetupError("it is a draft head, and not a whole model")
+    # What the name leads to may be named by a hash.
+    spec = choose_pool(None, str(ollama.file_of(name, path) if is_manifest else path), ())
+    plain = re.sub("[/:]", "-", name)
+    copies = tuple(replace(each, name=f"{plain}-{each.quantization}") for each in spec.drafters)
+    return replace(spec, name=plain, target=replace(spec.target, name=plain), drafters=copies)
+
+
+def _entry(
+    spec: PoolSpec, name: str | None, aliases: Sequence[str], memo: Memo, max_model_len: int | None
+) -> Entry:
     """Its pool names only files that are here."""
     models = (spec.target, *spec.drafters)
     paths = {model: fetched(model) for model in dict.fromkeys(each.model for each in models)}
     target, *drafters = (replace(each, model=str(paths[each.model])) for each in models)
     root, path = spec.target.model, paths[spec.target.model]
     is_an_id = spec.name == spec.target.name and not Path(root).expanduser().exists()
+    shown = [name or (root if is_an_id else spec.name), *(n for n in aliases if not is_pattern(n))]
+    others = spec.name, root, *filter(is_pattern, aliases)
     local = replace(spec, target=target, drafters=tuple(drafters))
-    shown = name or (root if is_an_id else spec.name)
-    entry = Entry(local, root, path, (shown,), (spec.name, root), task_of(path), memo)
-    if entry.facts.format == "gguf" and entry.facts.family not in {*FAMILIES, *FAMILY_NAMES}:
-        raise SetupError(
-            f"{shown} is a {entry.facts.family!r:.40} model, which cannot be run from GGUF. If it "
-            "is an embedder or a reranker, give its hub id or its folder instead"
-        )
-    return entry
+    return Entry(
+        local, root, path, tuple(dict.fromkeys(shown)), others, task_of(path), memo, max_model_len
+    )
 
 
-def _found_entry(name: str | None, path: Path, memo: Memo) -> Entry | None:
-    if path.suffix.lower() == ".toml":
-        return _entry(read_pool(path), memo)
-    if path.is_dir() and is_head(str(path)):
-        return None
-    if not name:
-        return _entry(choose_pool(None, str(path), ()), memo)
-    # It is one of Ollama's manifests, and the file's own name is only a hash.
-    spec, short = choose_pool(None, str(ollama.file_of(name, path)), ()), locating.short_name(name)
-    copies = (replace(each, name=f"{short}-{each.quantization}") for each in spec.drafters)
-    target = replace(spec.target, name=short)
-    return _entry(replace(spec, name=short, target=target, drafters=tuple(copies)), memo, name)
-
-
-def _has(entries: list[Entry], entry: Entry) -> bool:
-    """A model of the folder may have been named too, to make it the first."""
-    return any(e.spec.name == entry.spec.name and e.path.samefile(entry.path) for e in entries)
-
-
-def _add(entries: list[Entry], entry: Entry) -> None:
-    """A pool's profile and settings are stored under its name, so that must be its own too."""
-    for other in entries:
+def _check(entry: Entry, others: list[Entry]) -> None:
+    """It also reads the entry's facts, which are then known even if its files are deleted."""
+    if re.search("[\ud800-\udfff]", entry.root + entry.name):
+        raise SetupError(f"the name {entry.root!a} is not UTF-8; rename it")
+    if entry.facts.obstacle and entry.task == "generate":
+        raise SetupError(f"{entry.name} cannot be served: {entry.facts.obstacle}")
+    for other in others:  # A pool's profile and settings are stored under its name too.
         if loosely(other.name) == loosely(entry.name) or other.spec.name == entry.spec.name:
             raise SetupError(
                 f"{entry.root} and {other.root} are both named {entry.spec.name}; rename one, or "
                 "give it a pool file with a name of its own"
             )
-    entries.append(entry)
-
-
-def _found_in(folder: Path) -> Iterator[tuple[str | None, Path]]:
-    """Each with its name, if the path does not give that."""
-    folder = folder.expanduser().absolute()
-    if not folder.is_dir():
-        raise SetupError(f"--models-dir is {folder}, which is not a folder")
-    for store in (folder, folder / "models"):
-        if (store / "manifests").is_dir() and (store / "blobs").is_dir():
-            return iter(sorted(ollama.manifests_in(store).items()))
-    return ((None, path) for path in _walk(folder, _DEPTH))
-
-
-def _walk(folder: Path, depth: int) -> Iterator[Path]:
-    inside = sorted(folder.glob("[!.]*"))
-    if (folder / "config.json") in inside and any(p.suffix == ".safetensors" for p in inside):
-        yield folder
-        return
-    models = locating.models_among([path.name for path in inside if path.is_file()])
-    for path in inside:
-        if path.name in models or path.suffix.lower() == ".toml":
-            yield path
-        elif depth and path.is_dir():
-            yield from _walk(path, depth - 1)

@@ -41,11 +41,11 @@ def names(*models, folder=None):
 
 
 def test_a_folder_gives_its_models_and_the_log_says_what_is_left_out(shelf, caplog):
-    assert names(folder=shelf) == ["Chat-Q4_K_M", "checkpoint", "mine", "coder"]
+    assert names(folder=shelf) == ["mine", "Chat-Q4_K_M", "checkpoint", "coder"]
     assert [record.args[0] for record in caplog.records] == [
+        "settings.toml",
         "bert.gguf",
         "cut.gguf",
-        "settings.toml",
     ]
     assert "give its hub id or its folder" in caplog.text
 
@@ -53,8 +53,8 @@ def test_a_folder_gives_its_models_and_the_log_says_what_is_left_out(shelf, capl
 def test_a_named_model_comes_first_and_once(shelf):
     assert names(shelf / "checkpoint", folder=shelf) == [
         "checkpoint",
-        "Chat-Q4_K_M",
         "mine",
+        "Chat-Q4_K_M",
         "coder",
     ]
 
@@ -76,13 +76,14 @@ def test_ollamas_store_keeps_its_names(tmp_path, file):
     (store / "blobs").mkdir(parents=True)
     shutil.copy(file, store / "blobs" / f"sha256-{'a' * 64}")
     layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{'a' * 64}"}
-    for place in ("registry.ollama.ai/library/llama3/latest", "hf.co/Owner/Repo/Q4_K_M"):
+    places = ("library/llama3/latest", "me/llama3/latest")
+    for place in (*(f"registry.ollama.ai/{each}" for each in places), "hf.co/Owner/Repo/Q4_K_M"):
         (manifest := store / "manifests" / place).parent.mkdir(parents=True)
         manifest.write_text(json.dumps({"layers": [layer]}))
     assert (
         names(folder=tmp_path)
         == names(folder=store)
-        == ["hf.co/Owner/Repo:Q4_K_M", "llama3:latest"]
+        == ["hf.co/Owner/Repo:Q4_K_M", "llama3:latest", "me/llama3:latest"]
     )
     with serving(folder=store) as server:
         for name in ("llama3", "llama3:latest", "hf.co/owner/repo:q4_k_m"):
@@ -91,16 +92,57 @@ def test_ollamas_store_keeps_its_names(tmp_path, file):
         assert server.loaded()["llama3:latest"].router.pool.target == "llama3-latest"
 
 
+def test_a_pool_file_stands_for_the_model_of_its_name(tmp_path, file, folder):
+    shutil.copy(file, tmp_path / "chat.gguf")
+    text = f'target.model = "chat.gguf"\ndrafters = [{{model = "{folder}/far"}}]'
+    (tmp_path / "chat.toml").write_text(text)
+    [entry] = listed([], tmp_path, (), Memo())
+    assert [drafter.name for drafter in entry.spec.drafters] == ["far"]
+
+
+def test_links_and_the_hubs_cache_keep_their_names(tmp_path, file, folder):
+    for repository in ("models--o--chat", "models--o--small-GGUF"):
+        (tmp_path / repository / "refs").mkdir(parents=True)
+        (tmp_path / repository / "refs" / "main").write_text("abc")
+    snapshot = shutil.copytree(folder / "big", tmp_path / "models--o--chat/snapshots/abc")
+    (inner := tmp_path / "models--o--small-GGUF/snapshots/abc/Q8_0").mkdir(parents=True)
+    shutil.copy(file, inner / "home-assistant-Q8_0.gguf")
+    shutil.copy(file, inner / "plain.gguf")
+    (tmp_path / "my chat").symlink_to(snapshot)
+    assert names(folder=tmp_path) == ["o/chat", "home-assistant-Q8_0", "plain", "my chat"]
+
+
+def test_what_cannot_generate_or_be_named_is_left_out_with_a_warning(
+    tmp_path, file, folder, caplog
+):
+    shutil.copy(file, tmp_path)
+    ggufs.write(tmp_path / "embedder.gguf", tiny.model(), metadata={"llama.pooling_type": 3})
+    ggufs.write(tmp_path / "lora.gguf", tiny.model(), metadata={"general.type": "adapter"})
+    config = shutil.copytree(folder / "big", tmp_path / "encoder") / "config.json"
+    config.write_text(config.read_text().replace("LlamaForCausalLM", "BertForMaskedLM"))
+    (tmp_path / "gone.gguf").symlink_to(tmp_path / "nothing")
+    shutil.copy(file, tmp_path / "caf\udce9.gguf")
+    assert names(folder=tmp_path) == ["m"]
+    assert len(caplog.records) == 5
+
+
+def test_the_list_outlasts_a_deleted_file(tmp_path, file):
+    with serving(file, copy := shutil.copy(file, tmp_path / "other.gguf")) as server:
+        copy.unlink()
+        assert len(server.http.get("/api/tags").json()["models"]) == 2
+        assert "no file" in server.http.post("/api/generate", json={"model": "other"}).text
+
+
 def test_own_names_come_before_the_first_models_patterns(shelf):
     entries = listed([], shelf, ["alias", "c*"], Memo())
     asked = (None, "alias", "claude", "coder", "checkpoint:latest")
-    assert [entries.index(find(entries, name)) for name in asked] == [0, 0, 0, 3, 1]
+    assert [entries.index(find(entries, name)) for name in asked] == [0, 0, 0, 3, 2]
 
 
 def test_a_request_names_only_what_is_listed(shelf, file):
     entries = listed([], shelf, (), Memo())
     for name in (str(file), "../m.gguf", "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2", "cut"):
-        with pytest.raises(RequestError, match="use Chat-Q4_K_M or checkpoint or mine or coder"):
+        with pytest.raises(RequestError, match="use mine or Chat-Q4_K_M or checkpoint or coder"):
             find(entries, name)
 
 
@@ -121,7 +163,7 @@ def test_the_command_serves_several(shelf, file):
     arguments = file, "--models-dir", shelf, "--max-loaded", "1", "-c", "100000", "-t", "1"
     with serve_process(*map(str, arguments)) as (process, http):
         cards = http.get("/v1/models").json()["data"]
-        assert [card["id"] for card in cards] == ["m", "Chat-Q4_K_M", "checkpoint", "mine", "coder"]
+        assert [card["id"] for card in cards] == ["m", "mine", "Chat-Q4_K_M", "checkpoint", "coder"]
         assert {card["max_model_len"] for card in cards} == {
             tiny.model().config.max_position_embeddings
         }

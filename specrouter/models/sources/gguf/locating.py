@@ -155,16 +155,21 @@ def _has_only_gguf(files: Collection[str]) -> bool:
     return has_gguf and not is_checkpoint and "adapter_config.json" not in files
 
 
-def models_among(files: Collection[str]) -> list[str]:
-    """The first part of each, shortest name first."""
+def possible_models(files: Collection[str]) -> list[str]:
+    """The first part of each."""
     ggufs = {_parts(file)[0] for file in files if file.lower().endswith(".gguf")}
-    models = [file for file in ggufs if not _SIDECAR.search(Path(file).name)]
+    return [file for file in ggufs if not _SIDECAR.search(Path(file).name)]
+
+
+def _models(files: Collection[str]) -> list[str]:
+    """Of one repository, shortest name first."""
+    models = possible_models(files)
     plain = [file for file in models if not _LIKELY_SIDECAR.search(Path(_stem(file)).name)]
     return sorted(plain or models, key=lambda file: (len(Path(_stem(file)).name), file))
 
 
 def _only_model(folder: str, files: Collection[str]) -> str:
-    models = models_among(files)
+    models = _models(files)
     if not models:
         raise SetupError(f"{folder} has only files that come with a model; download the model too")
     if models[1:]:
@@ -191,7 +196,7 @@ def _file_of_type(repository: str, files: Collection[str], kind: str | None) -> 
     """`kind` may also be a file's whole name."""
     if kind and kind in files:
         return kind
-    models = models_among(files)
+    models = _models(files)
     wanted = _DEFAULT_TYPES if kind in (None, "latest") else (str(kind),)
     for each in wanted:
         for file in models:

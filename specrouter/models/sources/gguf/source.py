@@ -133,11 +133,15 @@ def numbers_of(parts: list[Path], entry: Entry) -> list[float]:
     return list(_widened(_mapped(parts, entry), entry.dtype).ravel().tolist())
 
 
-def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
-    (metadata, entries), numbers = read_header(parts), partial(numbers_of, parts)
+def is_a_head(metadata: dict[str, Any], entries: dict[str, Entry]) -> bool:
     names = "".join(entries)
     only_predicts = ".nextn." in names and "blk.0." not in names
-    if only_predicts or metadata.get("general.architecture") in _HEADS:
+    return only_predicts or metadata.get("general.architecture") in _HEADS
+
+
+def _describe(name: str, parts: list[Path]) -> dict[str, Any]:
+    (metadata, entries), numbers = read_header(parts), partial(numbers_of, parts)
+    if is_a_head(metadata, entries):
         raise IsHead(name)
     try:
         metadata, entries = mended(metadata, entries)
