@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from specrouter.backends.loader import quiet
 from specrouter.backends.sharing import MakeRoom, Shared
 from specrouter.errors import EngineError, SetupError, first_line
 from specrouter.models import machine
+from specrouter.models.markers import whole_characters
 from specrouter.models.sources.embedders import Task
 
 Input = str | tuple[str, str]  # A text to embed, or a query with a document.
 
 _BATCH_TOKENS = 2048  # With padding. A longer text is a batch by itself.
 _WORKING_BYTES = 512 << 20
+_MOST_LETTERS = 64  # For each token of the context. Far more than any text has.
 
 
 def check_installed(name: str) -> None:
@@ -68,15 +71,23 @@ class Embedder:
         if task == "rerank" and self._model.num_labels != 1:
             raise SetupError(f"{folder} is a classifier, and a reranker gives one score")
         self.tokenizer = self._model.tokenizer
+        if not getattr(self.tokenizer, "is_fast", False):
+            raise SetupError(f"{folder} is not a transformer with a fast tokenizer; choose another")
         self.context: int = self._model.max_seq_length
         self.worker = ThreadPoolExecutor(1, "specrouter-embedder")
         self.stopped: EngineError | None = None
         shared.reserve(self._model, {device: size})
 
-    def lengths(self, inputs: Sequence[Input]) -> list[int]:
-        """In tokens. One that would be cut short is given as one more than the context."""
-        encoded = self.tokenizer(list(inputs), truncation=True, max_length=self.context + 1)
-        return list(map(len, encoded["input_ids"]))
+    def measured(self, inputs: Sequence[Input]) -> tuple[list[Input], list[int]]:
+        """The inputs without what lies far past the context, and their tokens. One that is too long
+        counts as one more than the context."""
+        clip = cache(self._clipped)  # A query comes with each of its documents.
+        clipped = [
+            clip(each) if isinstance(each, str) else (clip(each[0]), clip(each[1]))
+            for each in inputs
+        ]
+        encoded = self.tokenizer(clipped, truncation=True, max_length=self.context + 1)
+        return list(clipped), list(map(len, encoded["input_ids"]))
 
     def run(self, inputs: Sequence[Input]) -> NDArray[np.float32]:
         """A vector for each text, or a score for each pair."""
@@ -91,6 +102,17 @@ class Embedder:
         self.worker.shutdown(cancel_futures=True)
         model, self._model = self._model, None
         return list(model.modules())
+
+    def _clipped(self, text: str) -> str:
+        """A tokenizer that cuts a long pair takes time and memory by the square of its length."""
+        text, most = whole_characters(text[: _MOST_LETTERS * self.context]), 2 * self.context
+        if len(text) <= most:
+            return text
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        offsets = encoded["offset_mapping"]
+        return text[: offsets[most][0]] if len(offsets) > most else text
 
 
 def batches_of(lengths: Sequence[int]) -> list[list[int]]:

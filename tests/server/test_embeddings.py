@@ -3,6 +3,8 @@
 import json
 import shutil
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +119,27 @@ def test_openais_ids_are_refused_if_they_cannot_be_read(server, monkeypatch):
     monkeypatch.setattr(token_ids, "_fetched", lambda: None)
     with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
         embed(server, [15339, 1917])
+
+
+def test_a_long_pair_is_clipped_before_it_is_paired_and_scores_the_same(server):
+    query, document = "Where is Paris? " * 300, "Paris is in France. " * 400
+    body = {"query": query, "documents": [document]}
+    [result] = server.http.post("/v1/rerank", json=body).json()["results"]
+    [score] = CrossEncoder(RERANKER, device="cpu").predict([(query, document)])
+    assert result["relevance_score"] == pytest.approx(score, abs=0.05)
+    [pair], [length] = server.loaded()[RERANKER].measured([(query * 500, document * 500)])
+    assert length == 513 and max(map(len, pair)) < 5000
+
+
+def test_an_embedders_queue_is_bounded(server, monkeypatch):
+    release, run = threading.Event(), Embedder.run
+    monkeypatch.setattr(Embedder, "run", lambda *given: release.wait(60) and run(*given))
+    with serving(EMBEDDER, limits=Limits(max_waiting=1)) as own, ThreadPoolExecutor() as threads:
+        first = threads.submit(own.http.post, "/api/embed", json={"input": "a"})
+        eventually(own.loaded)
+        assert own.http.post("/api/embed", json={"input": "a"}).status_code == 429
+        release.set()
+        assert first.result().is_success
 
 
 def test_ollamas_older_route(server, model):

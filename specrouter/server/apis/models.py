@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -20,6 +21,8 @@ from specrouter.server.apis.service import Order, Service
 from specrouter.server.errors import Overtime
 
 T = TypeVar("T")
+
+_LOOK_S = 0.2  # How soon a wait for a model notices that its client has left.
 
 
 class Models:
@@ -57,11 +60,17 @@ class Models:
         return Answer(hold, prepared, choices, body.stream, self._timeout_s)
 
     @asynccontextmanager
-    async def using(self, entry: Entry, keep_alive_s: float | None = None) -> AsyncIterator[Any]:
-        """The loaded model, within the time limit of a request."""
+    async def using(
+        self, entry: Entry, http: HttpRequest | None = None, keep_alive_s: float | None = None
+    ) -> AsyncIterator[Any]:
+        """The loaded model, within the time limit of a request, and unless its client leaves."""
         try:
             async with asyncio.timeout(self._timeout_s):
                 with self.catalogue.hold(entry, keep_alive_s) as ticket:
+                    while http and not ticket.done():
+                        await asyncio.wait([ticket], timeout=_LOOK_S)
+                        if await http.is_disconnected():
+                            raise HTTPException(499)
                     yield await ticket
         except TimeoutError:
             raise Overtime(self._timeout_s) from None

@@ -11,11 +11,11 @@ from starlette.requests import Request
 
 from specrouter.backends.embedder import Embedder, Input, batches_of
 from specrouter.errors import EngineError, RequestError
-from specrouter.models.markers import whole_characters
 
 T = TypeVar("T")
 
 MAX_INPUTS = 2048  # As in OpenAI's API.
+_MEASURED_AT_ONCE = 32
 
 
 class Computed(NamedTuple):
@@ -34,13 +34,13 @@ async def compute(
     embedder: Embedder, inputs: Sequence[Input], http: Request, param: str, truncates: bool = True
 ) -> Computed:
     """`param` is the field that holds the inputs."""
-    inputs = [
-        whole_characters(each)
-        if isinstance(each, str)
-        else (whole_characters(each[0]), whole_characters(each[1]))
-        for each in inputs
-    ]
-    lengths, context = await on_worker(embedder, embedder.lengths, inputs), embedder.context
+    given, context = inputs, embedder.context
+    inputs, lengths = list[Input](), list[int]()
+    for first in range(0, len(given), _MEASURED_AT_ONCE):
+        some = given[first : first + _MEASURED_AT_ONCE]
+        clipped, counts = await on_worker(embedder, embedder.measured, some)
+        inputs += clipped
+        lengths += counts
     warnings = []
     if long := [index for index, length in enumerate(lengths) if length > context]:
         problem = f"{len(long)} of {len(inputs)} (first, number {long[0]}) pass {context} tokens"

@@ -30,7 +30,7 @@ def embedding_routes(models: Models) -> APIRouter:
         refuse_unsupported(body, _SHAPE_AN_INPUT)
         entry, given, warnings = models.find(body.model, "embed"), body.input, list[str]()
         inputs: Any = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        async with models.using(entry) as embedder:
+        async with models.using(entry, request) as embedder:
             if not isinstance(inputs[0], str):
                 inputs, warnings = await on_worker(embedder, texts_of, inputs, embedder.tokenizer)
             vectors, tokens, cut = await compute(embedder, inputs, request, "input")
@@ -60,7 +60,7 @@ def embedding_routes(models: Models) -> APIRouter:
         refuse_unsupported(body, _SHAPE_AN_INPUT)
         entry = models.find(body.model, "rerank")
         texts = [each if isinstance(each, str) else each.text for each in body.documents]
-        async with models.using(entry) as reranker:
+        async with models.using(entry, request) as reranker:
             pairs = [(body.query, text) for text in texts]
             scores, tokens, cut = await compute(reranker, pairs, request, "documents")
         results = [

@@ -59,7 +59,7 @@ def ollama_routes(models: Models) -> APIRouter:
         if body.keep_alive == 0:
             catalogue.keep(entry, 0)
         else:
-            async with models.using(entry, body.keep_alive):
+            async with models.using(entry, request, body.keep_alive):
                 pass
         ending = {"done": True, "done_reason": "unload" if body.keep_alive == 0 else "load"}
         line = json.dumps(line_of(body, body.model or entry.name) | ending)
@@ -78,7 +78,7 @@ def ollama_routes(models: Models) -> APIRouter:
         """Each vector has a length of 1."""
         entry, arrived = models.find(body.model, "embed"), time.monotonic()
         inputs = [body.input] if body.input and isinstance(body.input, str) else body.input
-        async with models.using(entry, body.keep_alive) as embedder:
+        async with models.using(entry, request, body.keep_alive) as embedder:
             reply = {"model": body.model or entry.name, "load_duration": nanoseconds(arrived)}
             if not inputs:
                 return await json_response(lambda: reply | {"embeddings": []})
@@ -90,7 +90,8 @@ def ollama_routes(models: Models) -> APIRouter:
     @routes.post("/embeddings")
     async def embedding(body: OllamaEmbeddingBody, request: Request) -> Json:
         """The older route, for one text."""
-        async with models.using(models.find(body.model, "embed"), body.keep_alive) as embedder:
+        entry = models.find(body.model, "embed")
+        async with models.using(entry, request, body.keep_alive) as embedder:
             if not body.prompt:
                 return {"embedding": []}
             vectors, _, cut = await compute(embedder, [body.prompt], request, "prompt")
