@@ -146,7 +146,7 @@ def test_a_conversation_that_outgrows_the_context_loses_its_oldest_turns(chatty)
     turns = [{"role": role, "content": "x" * 200} for role in ("user", "assistant")] * 9 + [USER]
     body = {"messages": [system, *turns], "stream": False, "options": {"num_predict": 1}}
     reply = chatty.http.post("/api/chat", json=body).json()
-    assert "none before number 13" in reply["warnings"][0]
+    assert "turns before number 13" in reply["warnings"][0]
     assert reply["prompt_eval_count"] == prompt_of(
         chatty, "/api/chat", messages=[system, *turns[12:]]
     )
@@ -154,6 +154,21 @@ def test_a_conversation_that_outgrows_the_context_loses_its_oldest_turns(chatty)
         assert (
             "the context holds" in chatty.http.post("/api/chat", json=body | more).json()["error"]
         )
+
+
+def test_so_does_a_loop_of_calls_and_a_context(chatty, client):
+    call = {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    loop = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "x" * 400}]
+    size = prompt_of(chatty, "/api/chat", messages=[USER, *loop * 9])
+    assert size == prompt_of(chatty, "/api/chat", messages=[USER, *loop * 2])  # Three take 1,548.
+    made = client.generate("alias", "Rain?", context=[5] + [6] * 3000, options={"num_predict": 1})
+    assert (made.prompt_eval_count, made.context[:2]) == (1537, [5, 6])
+
+
+def test_any_role_and_a_tool_with_no_type_are_taken(chatty):
+    tools = [TOOLS[0] | {"type": ""}]
+    messages = [{"role": "control", "content": "thinking"}, USER]
+    assert prompt_of(chatty, "/api/chat", messages=messages, tools=tools) > 100
 
 
 def test_models_are_listed_and_described(client):

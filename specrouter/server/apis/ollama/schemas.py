@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, WithJsonSchema, model_validator
 
-from specrouter.server.apis.bodies import Body, GenerationBody, List
+from specrouter.server.apis.bodies import Body, GenerationBody, List, TypeName
 from specrouter.server.apis.conversations import MAX_MESSAGES, Effort
 from specrouter.server.apis.embeddings.computing import MAX_INPUTS
-from specrouter.server.apis.openai.schemas import Alternatives, Message, ToolsBody
+from specrouter.server.apis.openai.schemas import Alternatives, Message, Tool, ToolsBody
 
 # Those that shape an answer. The rest say how Ollama's own runner is to load the model.
 _OPTIONS = (
@@ -37,15 +37,21 @@ KeepAlive = Annotated[
 ]
 
 
+class OllamaTool(Tool):
+    type: Literal["function", ""] = "function"  # type: ignore[assignment]  # Go's empty value.
+
+
 class OllamaBody(GenerationBody, ToolsBody):
     limit_is_ceiling = True
     own_names: ClassVar = {"max_tokens": "num_predict", "reasoning": "think"}
 
     stream: bool = True
+    tools: List[OllamaTool] = []  # type: ignore[assignment]
     options: dict[str, Any] = {}
     format: Literal["", "json"] | dict[str, Any] = ""
     think: StrictBool | Effort | None = None
     keep_alive: KeepAlive | None = None
+    truncate: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
@@ -61,6 +67,7 @@ class OllamaBody(GenerationBody, ToolsBody):
 
 
 class OllamaMessage(Message):
+    role: TypeName  # type: ignore[assignment]  # Some templates have roles of their own.
     thinking: str = ""
     images: List[Any] = []
     tool_name: str = ""
@@ -76,7 +83,6 @@ class OllamaChatBody(OllamaBody):
     """With no messages, it only loads the model, or with a `keep_alive` of 0 unloads it."""
 
     messages: Annotated[List[OllamaMessage], Field(max_length=MAX_MESSAGES)] = []
-    truncate: bool = True
 
 
 class OllamaGenerateBody(OllamaBody):

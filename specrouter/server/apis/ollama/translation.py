@@ -55,14 +55,22 @@ def prepare_generate(
     if body.raw or not pool.tokenizer.can_chat:
         text = "\n\n".join(filter(None, [body.system, body.prompt]))
         tokens = pool.tokenizer.encode(text, pool.context, not body.context)
-        return _prepared(body, order, body.context + tokens, arrived)
+        return _prepared(body, order, _after_context(body, tokens, order), arrived)
     said = (("system", body.system), ("user", body.prompt))
     messages = [Message.model_validate({"role": r, "content": text}) for r, text in said if text]
     turn = _turn(body, messages, order)
     begins_again = body.context[:1] == turn.prompt[:1] == [pool.source.tokenizer.bos_token_id]
-    return _prepared(
-        body, order, replace(turn, prompt=body.context + turn.prompt[begins_again:]), arrived
-    )
+    prompt = _after_context(body, turn.prompt[begins_again:], order)
+    return _prepared(body, order, replace(turn, prompt=prompt), arrived)
+
+
+def _after_context(body: OllamaGenerateBody, tokens: list[int], order: Order) -> list[int]:
+    """A context that has outgrown the model's keeps its first token, and its latest."""
+    earlier, size = body.context, order.pool.context
+    if len(earlier) + len(tokens) >= size and body.truncate:
+        room = max(0, int(_KEPT_SHARE * size) - len(tokens))
+        earlier = earlier[:1] + earlier[max(1, len(earlier) - room) :]
+    return earlier + tokens
 
 
 def _prepared(
@@ -91,17 +99,21 @@ def _turn(body: OllamaBody, messages: list[Message], order: Order) -> Turn:
 def _latest_turns(body: OllamaBody, messages: list[Message], order: Order) -> Turn | None:
     """Ollama's clients send a whole conversation for ever, and count on losing its beginning."""
 
-    def turn_from(start: int) -> Turn:
-        systems = [message for message in messages[:start] if message.role == "system"]
-        return _turn(body, systems + messages[start:], order)
+    asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
 
-    if not (starts := [i for i, message in enumerate(messages) if message.role == "user"][1:]):
+    def turn_from(start: int) -> Turn:
+        kept = [m for i, m in enumerate(messages[:start]) if m.role == "system" or i == asked]
+        return _turn(body, kept + messages[start:], order)
+
+    # After the user's last message, an agent's loop of calls is cut between two of those.
+    starts = [i for i, m in enumerate(messages) if m.role == ("assistant" if i > asked else "user")]
+    if not (starts := starts[1:]):
         return None
     most = _KEPT_SHARE * order.pool.context
     start = starts[bisect_left(starts[:-1], True, key=lambda i: len(turn_from(i).prompt) <= most)]
     turn = turn_from(start)
-    warning = f"messages: the context is full, so the model saw none before number {start}"
-    return replace(turn, warnings=(*turn.warnings, f"{warning} but the system's"))
+    warning = f"messages: the context is full, so turns before number {start} were left out"
+    return replace(turn, warnings=(*turn.warnings, warning))
 
 
 def _as_openai(message: OllamaMessage) -> Message:
@@ -109,4 +121,5 @@ def _as_openai(message: OllamaMessage) -> Message:
     fields |= {"name": message.tool_name or None, "reasoning_content": message.thinking or None}
     if message.images and isinstance(message.content, str):
         fields["content"] = [Part(type="image"), Part(type="text", text=message.content)]
-    return Message.model_validate(fields)
+    valid = Message.model_validate(fields | {"role": "user"})
+    return valid.model_copy(update={"role": message.role})
