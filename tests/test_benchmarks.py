@@ -17,6 +17,7 @@ RUNS = {
         "--target random:micro --draft random:nano --prompt 4 --tokens 3 --requests 2 --repeats 1",
         "random:micro-int4 → random:micro, tokens alone and in a batch: True",
     ),
+    "headline": ("{prompts} {legible} {legible} --each 1 --max-tokens 4", "| With the drafter"),
     "heads": ("{prompts} {heads} --count 1 --max-tokens 8", "auto's chains"),
     "launches": ("", "Sampling for 32"),
     "long_context": (
@@ -47,6 +48,7 @@ RUNS = {
     "scaling": ("--model tiny --drafter tiny --context 40 --threads 4 --steps 1", "| 40 | 3 |"),
     "serving": ("{prompts} --serve {pool} --each 1 --max-tokens 4", "Identical"),
     "soak": ("--requests 200 --clients 4", "Steps that verified drafts"),
+    "switching": ("{legible} {target} --repeats 1 --switches 6", "beside a load"),
     "torch_backend": ("--target random:micro --tokens 4 --repeats 1", "8 requests"),
 }
 # `make test-gpu` runs these on machines that have only torch, Triton and transformers.
