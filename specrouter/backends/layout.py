@@ -180,6 +180,13 @@ class Layout:
             placement = self._on(spec, wanted, devices)
             return placement.held_bytes + _kv_bytes(placement, _USEFUL_TOKENS)
 
+        # On a Mac's GPU there is only torch, which is not bit-identical and widens GGUF's blocks.
+        if (
+            self._gpus == ["mps"]
+            and wanted == "auto"
+            and not self._obstacle(spec, "native", ["cpu"])
+        ):
+            return ["cpu"]
         mixers = self._sources[spec.model].architecture.mixers.values()
         if self._gpus and (why_not := on_torch.obstacle(mixers)):  # Triton has no other mixers.
             log.warning("%s runs on the CPU: on a GPU, %s", spec.name, why_not)

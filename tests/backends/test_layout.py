@@ -206,3 +206,10 @@ def test_a_model_that_torch_cannot_roll_back_stays_on_the_cpu(tmp_path, caplog):
         "torch cuda:0",
     ]
     assert "lfm2 runs on the CPU: on a GPU, " in caplog.text and "ShortConvolution" in caplog.text
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("auto", "native cpu"), ("torch", "torch mps")])
+def test_a_mac_uses_its_gpu_only_when_torch_is_asked_for(checkpoints, backend, expected):
+    pool, free = PoolSpec("pool", ModelSpec("8b", "8b")), {"cpu": 64 * GB, "mps": 48 * GB}
+    [placement] = Layout(pool, checkpoints, free, backend).placements
+    assert f"{placement.spec.backend} {placement.device}" == expected
