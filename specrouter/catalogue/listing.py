@@ -12,6 +12,7 @@ from specrouter.catalogue.searching import Found, found_in
 from specrouter.errors import SetupError
 from specrouter.memo import Memo
 from specrouter.models.heads.known import is_head
+from specrouter.models.markers import whole_characters
 from specrouter.models.pool_file import PoolSpec, choose_pool, read_pool
 from specrouter.models.sources.embedders import task_of
 from specrouter.models.sources.gguf import ollama
@@ -44,7 +45,9 @@ def listed(
         try:
             add(_spec_of(found), found.name)
         except (SetupError, OSError) as error:
-            log.warning("Leaving out %s: %s", found.name or found.path.name, error)
+            log.warning(
+                "Leaving out %s: %s", whole_characters(found.name or found.path.name), error
+            )
     if not entries:
         raise SetupError(
             f"{folder} has no GGUF file, model's folder or pool file that can be served"
@@ -90,7 +93,7 @@ def _entry(
 
 def _check(entry: Entry, others: list[Entry]) -> None:
     """It also reads the entry's facts, which are then known even if its files are deleted."""
-    if re.search("[\ud800-\udfff]", entry.root + entry.name):
+    if whole_characters(names := entry.root + entry.name) != names:
         raise SetupError(f"the name {entry.root!a} is not UTF-8; rename it")
     if entry.facts.obstacle and entry.task == "generate":
         raise SetupError(f"{entry.name} cannot be served: {entry.facts.obstacle}")

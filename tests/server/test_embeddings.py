@@ -79,7 +79,10 @@ def embed(server, given, **more):
 
 @pytest.mark.parametrize("more", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
 def test_embeddings_are_sentence_transformers_own(server, model, more):
-    assert embed(server, TEXTS[0], **more)[0].tolist() == model.encode(TEXTS[:1]).tolist()
+    alone = embed(server, TEXTS[0], **more)[0]
+    # On the server's own thread, since another number of threads sums in another order.
+    theirs = server.loaded()[EMBEDDER].worker.submit(model.encode, TEXTS[:1]).result()
+    assert alone.tolist() == theirs.tolist()
     vectors, reply = embed(server, TEXTS * 30, **more)
     assert_same(vectors, model.encode(TEXTS * 30))
     assert reply.usage.prompt_tokens == 30 * sum(map(len, model.tokenizer(TEXTS)["input_ids"]))
