@@ -114,10 +114,11 @@ def test_a_refusal_leaves_a_log_line_without_the_requests_text(http, caplog):
 def test_a_requests_line_has_its_cached_tokens_and_its_speed(http, caplog):
     body = {"prompt": "log " * 20, "max_tokens": 9, "ignore_eos": True}
     with caplog.at_level("INFO", "specrouter.requests"):
-        usage = [http.post("/v1/completions", json=body).json()["usage"] for _ in range(2)][-1]
+        replies = [http.post("/v1/completions", json=body) for _ in range(2)]
         http.get("/admin/chain")  # It waits for the end of the round.
-    first, second = (record.fields for record in caplog.records if record.message == "request")
-    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    lines = {r.fields["request"]: r.fields for r in caplog.records if r.message == "request"}
+    first, second = (lines[reply.headers["x-request-id"]] for reply in replies)
+    cached = replies[1].json()["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert first["cached_tokens"] == 0 < second["cached_tokens"] == cached
     assert second["tokens_per_second"] > 0 and second["model"] == "tiny"
 
