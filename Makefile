@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find specrouter/backends/native/csrc -type f)
 
-.PHONY: serve reinstall test test-benchmarks test-builds test-clients test-gpu test-sanitized lint format wheels
+.PHONY: serve reinstall test test-benchmarks test-builds test-clients test-gpu test-replicas test-sanitized lint format wheels
 
 # For example: make serve ARGS="smollm2-small --port 8080" EXTRAS="embeddings torchao"
 COMMA := ,
@@ -19,7 +19,7 @@ PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest \
     --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test: .venv/installed
-	$(PYTEST) -m "not benchmarks and not builds and not clients" $(ARGS)
+	$(PYTEST) -m "not benchmarks and not builds and not clients and not replicas" $(ARGS)
 
 # Every benchmark, briefly and on tiny models.
 test-benchmarks: .venv/installed
@@ -27,6 +27,9 @@ test-benchmarks: .venv/installed
 
 test-builds: .venv/installed .venv/extra-cross
 	$(PYTEST) -m builds $(ARGS)
+
+test-replicas: .venv/installed
+	$(BIN)/pytest -m replicas tests/deployment $(ARGS)
 
 # The real Codex, opencode and Claude Code. Needs Linux, npm, bubblewrap and iproute2.
 test-clients: .venv/installed build/clients/installed

@@ -145,6 +145,7 @@ def refusals(port):
         return {call.code().name for call in calls}
 
 
+@pytest.mark.replicas
 def test_a_private_cluster_listens_on_loopback_alone_and_wants_its_token(model):
     careless = "import os; os.environ['RAY_AUTH_MODE'] = 'disabled'"
     flags = "--target", model, "--replicas", "2", "--threads", "1"
@@ -165,6 +166,7 @@ def test_a_private_cluster_listens_on_loopback_alone_and_wants_its_token(model):
                 assert refusals(port) - {"UNIMPLEMENTED"} == {"UNAUTHENTICATED"}, name
 
 
+@pytest.mark.replicas
 def test_replicas_on_two_nodes_answer_as_one_server_does(http, model, prompts):
     assert len({process.ppid() for process in replica_processes()}) == 2
     with SpecRouter(target=model) as router:
@@ -196,6 +198,7 @@ def test_replicas_on_two_nodes_answer_as_one_server_does(http, model, prompts):
     assert http.put("/admin/chain", json={"speculation": {"chain": ["nobody"]}}).status_code == 400
 
 
+@pytest.mark.replicas
 def test_more_than_five_run_at_once_and_cancellation_passes_through(http, prompts):
     with ExitStack() as stack:
         for prompt in prompts * 7:
@@ -206,6 +209,7 @@ def test_more_than_five_run_at_once_and_cancellation_passes_through(http, prompt
     eventually(lambda: gauge(http, "num_requests_running") == [0, 0], 20)
 
 
+@pytest.mark.replicas
 def test_one_replicas_guard_stops_them_all_and_each_says_so(http):
     cause = trip_the_guard(http)["guard_reason"]
     eventually(lambda: gauge(http, "rollout_share") == [0, 0])
@@ -215,6 +219,7 @@ def test_one_replicas_guard_stops_them_all_and_each_says_so(http):
     assert not http.put("/admin/rollout", json={"share": 1, "guard": False}).json()["guard_tripped"]
 
 
+@pytest.mark.replicas
 def test_a_killed_replica_fails_its_own_requests_and_comes_back_with_the_settings(http, prompts):
     http.put("/admin/chain", json={"speculation": PIN})
     assert http.put("/admin/rollout", json={"share": 0.75}).json()["share"] == 0.75
