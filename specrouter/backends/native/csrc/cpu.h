@@ -24,13 +24,15 @@ struct Cpu {
   const Kernels& kernels;
   Threads threads;
   std::mutex busy;
-  std::atomic<Clock::time_point> last_pass{};  // When it ended.
+  std::atomic<Clock::time_point> last_pass{};  // When it ended. In the far future while one runs.
 };
 
 // Held by whichever thread computes on a Cpu.
 class CpuLock {
  public:
-  explicit CpuLock(Cpu& cpu) : cpu_(cpu), lock_(cpu.busy) {}
+  explicit CpuLock(Cpu& cpu) : cpu_(cpu), lock_(cpu.busy) {
+    cpu_.last_pass = Cpu::Clock::time_point::max();
+  }
   ~CpuLock() { cpu_.last_pass = Cpu::Clock::now(); }
 
  private:
@@ -46,9 +48,8 @@ void load_each(Cpu& cpu, Loop loop, const Body& body) {
   constexpr auto kBetweenPasses = std::chrono::milliseconds(100);  // At most, in a running engine.
   DefaultFloatMode mode;
   if (Cpu::Clock::now() - cpu.last_pass.load() > kBetweenPasses) {
-    if (std::unique_lock lock(cpu.busy, std::try_to_lock); lock) {
-      return cpu.threads.for_each(loop, body);
-    }
+    std::lock_guard lock(cpu.busy);
+    return cpu.threads.for_each(loop, body);
   }
   for (int task = 0; task < loop.tasks; ++task) body(task, 0);
 }
