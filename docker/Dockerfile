@@ -7,7 +7,7 @@ ENV PATH=/opt/specrouter/bin:$PATH
 ARG TORCH_INDEX=
 RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch==2.13.0
 COPY . /src
-RUN pip install --no-cache-dir "/src[embeddings,torchao]"
+RUN pip install --no-cache-dir "/src[embeddings,ray,torchao]"
 
 FROM python:3.12-slim AS base
 RUN useradd --create-home --uid 1000 specrouter && install -d -o specrouter /models /state

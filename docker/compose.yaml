@@ -55,7 +55,7 @@ services:
     volumes: ["${MODELS_DIR:-./models}:/local:ro", "models:/models", "state:/state"]
     working_dir: /local
     restart: unless-stopped
-    stop_grace_period: 35s # Longer than --drain-timeout.
+    stop_grace_period: 60s # Longer than --drain-timeout and the 30 s that --disk-cache may take.
 
   prometheus:
     image: prom/prometheus:v3.5.0

@@ -65,7 +65,8 @@ def deployed(recipe: Recipe, count: int, address: str | None, port: int) -> Iter
             from ray import serve
         except ImportError as error:
             raise SetupError(
-                '--replicas needs Ray; pip install ".[ray]" in the checkout'
+                "--replicas needs Ray; install SpecRouter with its `ray` extra, "
+                "as `make serve EXTRAS=ray` does"
             ) from error
         private: dict[str, Any] = (
             {}
