@@ -262,10 +262,14 @@ def dflash(folder, style="authors"):
     return Made(tiny.save(target, folder / "target"), folder / "head", reference)
 
 
-def speculators_dflash(folder, usual=True):
+def speculators_dflash(folder, usual=True, family="gemma3"):
     """Usually its windows are causal, and it has some of the target's outputs. The other one has
     them all, sees ahead, drafts from its first row too, and is for a target that scales tokens."""
-    target = tiny.family("qwen3", num_hidden_layers=4) if usual else tiny.family("gemma3")
+    target = (
+        tiny.family("qwen3", num_hidden_layers=4)
+        if usual
+        else tiny.family(family, num_hidden_layers=6)
+    )
     head, _, tensors = dflash_network(kinds := ["sliding_attention"] * 2)
     same = {key: getattr(head.config, key) for key in ("rms_norm_eps", "rope_parameters")}
     layers = Qwen3Config(

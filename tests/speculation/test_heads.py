@@ -126,6 +126,14 @@ def test_drafts_are_the_references_on_torch(made, kind, monkeypatch):
     assert_drafts_as(made(kind).reference, seen)
 
 
+def test_a_head_on_torch_knows_that_granites_table_does_not_scale_its_rows(tmp_path, monkeypatch):
+    made = heads.speculators_dflash(tmp_path, False, "granite3")
+    pool = pool_of(made, backend="torch")
+    seen, pin = watch(pool, monkeypatch), {"chain": ["head", "big"], "lengths": [3]}
+    tiny.Bench(pool).run(build_request(pool, "abc", max_tokens=8, speculation=pin, seed=0, **HOT))
+    assert errors(made.reference, seen).max() < 0.05
+
+
 def test_dflash_fills_one_block_for_each_draft_and_none_while_it_catches_up(made, monkeypatch):
     pool, filled, fill = pool_of(made("dflash")), [], DFlash._fill
     monkeypatch.setattr(DFlash, "_fill", lambda *given: filled.append(1) or fill(*given))

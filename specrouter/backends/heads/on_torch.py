@@ -51,10 +51,12 @@ class TorchPieces:
 
     @torch.no_grad()
     def embed(self, tokens: list[int]) -> Array:
+        scale = self._head.target.architecture.embedding_scale
         if self._head.has(EMBEDDING):
-            return self.tensor(f"{EMBEDDING}.weight")[tokens].float()
+            return self.tensor(f"{EMBEDDING}.weight")[tokens].float() * scale
         table = self._target.model.get_input_embeddings()
-        return table(torch.tensor(tokens, device=self._device)).float()
+        applied = getattr(table, "embed_scale", 1)  # Gemma's table scales its rows; Granite's not.
+        return table(torch.tensor(tokens, device=self._device)).float() * (scale / applied)
 
     def multiply(self, module: str, rows: Array) -> Array:
         product = linear(rows.to(self._dtype), self.tensor(f"{module}.weight")).float()

@@ -51,7 +51,8 @@ class Pieces(Protocol):
 
     def tensor(self, name: str) -> Array: ...
 
-    def embed(self, tokens: list[int]) -> Array: ...
+    def embed(self, tokens: list[int]) -> Array:
+        """Times the target's embedding scale."""
 
     def multiply(self, module: str, rows: Array) -> Array: ...
 
