@@ -1,4 +1,8 @@
+from dataclasses import replace
+
+from specrouter.intake.checks import build_request
 from specrouter.speculation.drafters.lookup import Lookup
+from tests import tiny
 
 
 def proposed(lookup, tokens, most=4, committed=None):
@@ -28,3 +32,17 @@ def test_a_prediction_matches_from_its_start_and_is_found_again_after_a_change()
     assert proposed(lookup, [1, 2]) == [10, 11, 12, 13]
     assert proposed(lookup, [1, 2, 10, 11, 99]) == []
     assert proposed(lookup, [1, 2, 10, 11, 99, 16]) == [17, 18, 19]
+
+
+def test_a_copy_stops_before_an_end_token(pool):
+    settings = {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
+    [plain] = tiny.Bench(pool).run(build_request(pool, "a job", speculation="off", **settings))
+    answer = plain.token_ids
+    last = next(i for i in range(3, 20) if answer[i] not in answer[:i])
+    pin, bench = {"chain": ["prediction", "big"], "lengths": [19]}, tiny.Bench(pool)
+    request = build_request(
+        pool, "a job", speculation=pin, stop_token_ids=[answer[last]], **settings
+    )
+    [output] = bench.run(replace(request, prediction=list(answer)))
+    assert output.token_ids == answer[: last + 1]
+    assert bench.rows("big")[1:] == [last]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 
 from specrouter.sampling.proposal import Proposal
 from specrouter.speculation.drafters.drafter import DrafterInputs, DraftPolicy, Verify
@@ -21,6 +22,7 @@ class LookupDrafter:
         self._copier = copier  # None if the request gives it nothing to copy from.
         self._transcript = inputs.transcript
         self._constraint = inputs.sampler.constraint
+        self._end_tokens = inputs.sampler.end_tokens
         self._offered: list[Proposal] | None = None
 
     @classmethod
@@ -70,13 +72,19 @@ class LookupDrafter:
         if not self._copier:
             return []
         if not constraint:
-            return self._copier(tokens, most)
+            return self._before_end(self._copier(tokens, most))
         forced = constraint.forced(tokens, most)
         self._transcript.extend(proposal.token for proposal in forced)
         try:
-            return forced + constraint.trim(tokens, self._copier(tokens, most - len(forced)))
+            copied = self._before_end(self._copier(tokens, most - len(forced)))
+            return forced + constraint.trim(tokens, copied)
         finally:
             self._transcript.rollback(len(tokens) - len(forced))
+
+    def _before_end(self, copied: list[Proposal]) -> list[Proposal]:
+        """A copy of an earlier answer runs on into the next turn, which can never be accepted. The
+        end token needs no row either, since the row before it gives it."""
+        return list(takewhile(lambda proposal: proposal.token not in self._end_tokens, copied))
 
 
 class Lookup:
