@@ -40,7 +40,7 @@ class Excerpts:
 
     @cached_property
     def _verify_ms(self) -> list[float]:
-        """Most rounds have no choice to make, and never need this."""
+        """A round of short texts has no choice to make, and never needs this."""
         return list(Costs(self._profile, 0, self._load).pass_ms(self._profile.target).tolist())
 
     def choose(

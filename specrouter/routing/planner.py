@@ -109,6 +109,14 @@ class Planner:
             self._choose(situation, i in drafting, load, larger if i in drafting else equal)
             for i, situation in enumerate(situations)
         ]
+        # So far, a copy has been priced as if every request copied as much.
+        copying = [i for i, plan in enumerate(plans) if plan.lengths and i not in drafting]
+        if 0 < len(copying) < len(situations):
+            drafted = sum(plans[i].lengths[-1] for i in drafting if plans[i].lengths)
+            fuller = load._replace(other_rows=load.other_rows + drafted)
+            own = self._share(fuller, _scaled(len(copying), situations, load))
+            for i in copying:
+                plans[i] = self._choose(situations[i], False, load, own)
         return self._capped(situations, plans)
 
     def _allocate(self, situations: Sequence[Situation], load: Load, token_ms: float) -> set[int]:

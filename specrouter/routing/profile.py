@@ -105,6 +105,7 @@ class Profile:
         it is mostly the traffic that has changed, so the idle models move too. Otherwise whichever
         model happened to run on easy text would keep its place for good."""
         moved = self.pairs[drafter, self.target, band].acceptance
+        # A sudden change resets the weight. It may be this drafter's alone, so it stays with it.
         if moved.weight < _WELL_KNOWN:
             return
         change = _CARRIED * (moved.value - before)

@@ -193,6 +193,17 @@ def test_a_model_that_is_right_where_a_good_lookup_is_and_elsewhere_too_is_prefe
     assert plan(usual(), offers={"ngram": [0.8] * 12}).chain == SMALL
 
 
+def test_a_lone_copy_in_a_full_tile_pays_for_the_whole_of_the_next():
+    profile = usual().profile()
+    profile.latencies["big"].by_rows = [100 * (1 + 0.5 * ((rows - 1) // 6)) for rows in ROWS]
+
+    def lengths(requests):
+        batch = [Situation(offers={"ngram": [0.99]}), *(Situation() for _ in range(requests - 1))]
+        return Planner(profile, lookups=["ngram"]).plan(batch, Load(requests))[0].lengths
+
+    assert (lengths(5), lengths(6)) == ((1,), ())
+
+
 def test_a_length_never_passes_max_tokens():
     assert plan(usual(), "confidence", remaining=3).lengths == (2,)
     assert plan(usual(), chain=SMALL, lengths=(9,), remaining=1).lengths == (0,)
