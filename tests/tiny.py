@@ -151,6 +151,16 @@ _GRANITE4_H = {
     **_GRANITE,
 }
 _NEMOTRON = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 32}
+_NEMOTRON_MOE = {
+    "hybrid_override_pattern": "ME*EM",
+    "num_hidden_layers": 5,
+    "n_groups": 4,
+    "n_routed_experts": 6,
+    "moe_shared_expert_intermediate_size": 96,
+    "routed_scaling_factor": 2.5,
+    **_MOE,
+    **_NEMOTRON,
+}
 _LFM2 = {"layer_types": ["conv", "full_attention", "conv"]}
 TRITON_FAMILIES = {
     "llama3": (
@@ -244,19 +254,8 @@ CPU_FAMILIES = {
         "nemotron_h",
         {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5, "n_groups": 2, **_NEMOTRON},
     ),
-    "nemotron_h_moe": (
-        "nemotron_h",
-        {
-            "hybrid_override_pattern": "ME*EM",
-            "num_hidden_layers": 5,
-            "n_groups": 4,
-            "n_routed_experts": 6,
-            "moe_shared_expert_intermediate_size": 96,
-            "routed_scaling_factor": 2.5,
-            **_MOE,
-            **_NEMOTRON,
-        },
-    ),
+    "nemotron_h_moe": ("nemotron_h", _NEMOTRON_MOE),
+    "nemotron_h_latent_moe": ("nemotron_h", {"moe_latent_size": 32, **_NEMOTRON_MOE}),
 }
 NATIVE_FAMILIES = (
     TRITON_FAMILIES

@@ -173,6 +173,7 @@ class Experts:
         scoring: Scoring,
         chosen: int,
         normalised: bool,
+        latent: list[Matrix],
         /,
     ) -> None: ...
 

@@ -13,6 +13,7 @@ from specrouter.models.parts.delta_net import DeltaNet
 from specrouter.models.parts.feed_forward import (
     Experts,
     GatedMlp,
+    LatentExperts,
     LayerInput,
     SigmoidExperts,
     UngatedMlp,
@@ -82,8 +83,9 @@ def _mlp(part: GatedMlp, tensors: Tensors, weights: Weights, layer: int) -> _cor
 
 
 def _experts(part: Experts, tensors: Tensors, weights: Weights, layer: int) -> object:
+    router, *narrowing = tensors.inputs
     return _core.Experts(
-        weights.whole(*tensors.inputs),
+        weights.whole(router),
         tensors.vectors["router_norm"],
         [_mlp(part.each, expert, weights, layer) for expert in tensors.experts],
         tensors.vectors["scales"],
@@ -91,6 +93,7 @@ def _experts(part: Experts, tensors: Tensors, weights: Weights, layer: int) -> o
         _core.Scoring[part.scoring],
         part.chosen,
         part.normalised,
+        [weights.matrix(module) for module in (*narrowing, tensors.output) if module],
     )
 
 
@@ -114,5 +117,6 @@ PARTS: dict[type[Part], Callable[[Any, Tensors, Weights, int], object]] = {
     UngatedMlp: _mlp,
     Experts: _experts,
     SigmoidExperts: _experts,
+    LatentExperts: _experts,
     LayerInput: _layer_input,
 }

@@ -7,7 +7,7 @@ from typing import Any
 from specrouter.models.architecture import Architecture, Block, Layer, ResidualBranch
 from specrouter.models.families import llama
 from specrouter.models.parts.attention import Attention
-from specrouter.models.parts.feed_forward import SigmoidExperts, UngatedMlp
+from specrouter.models.parts.feed_forward import LatentExperts, SigmoidExperts, UngatedMlp
 from specrouter.models.parts.mamba2 import Mamba2
 from specrouter.models.parts.part import Part
 
@@ -15,8 +15,8 @@ LAYER_TYPES = ["linear_attention", "mlp", "moe"]  # Beside those of attention.
 
 
 def complete(outline: Architecture, config: Any) -> Architecture:
-    if "moe" in config.layer_types and (config.moe_latent_size or config.n_group > 1):
-        raise ValueError("its experts are in groups or in a latent space, which is not supported")
+    if "moe" in config.layer_types and config.n_group > 1:
+        raise ValueError("its experts are in groups, which is not supported")
     check_mamba(config.mamba_hidden_act, config.time_step_limit)
     attention, activation = outline.layers[0].mixer, config.mlp_hidden_act
     assert isinstance(attention, Attention)
@@ -30,6 +30,13 @@ def complete(outline: Architecture, config: Any) -> Architecture:
         factor=config.routed_scaling_factor,
         preferences="mixer.gate.e_score_correction_bias",
     )
+    if config.moe_latent_size:
+        experts = LatentExperts(
+            **vars(experts),
+            latent=config.moe_latent_size,
+            narrowing="mixer.fc1_latent_proj",
+            widening="mixer.fc2_latent_proj",
+        )
     shared_inner = config.moe_shared_expert_intermediate_size
     parts: dict[str, list[Part]] = {
         "linear_attention": [Mamba2("mixer", *sizes, config.conv_kernel)],

@@ -1,5 +1,6 @@
 """The parts that read one position alone: MLPs, and experts made of them."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -60,6 +61,7 @@ class Experts(Part):
     factor: float = 1.0  # and one for all.
 
     scoring = "softmax"
+    latent = 0  # The width of what an expert reads and gives, if it is not the stream's.
 
     def needs(self) -> Needs:
         return self.each.needs()
@@ -74,7 +76,7 @@ class Experts(Part):
         return Tensors(
             layer.matrices([self.router], self.count, layer.width),
             vectors={"router_norm": norm, "scales": scales * self.factor},
-            experts=[mlp.tensors(layer) for mlp in mlps],
+            experts=[mlp.tensors(layer.of_width(self.latent or layer.width)) for mlp in mlps],
         )
 
 
@@ -92,6 +94,24 @@ class SigmoidExperts(Experts):
             return plain
         preferences = layer.vector(self.preferences, self.count)
         return replace(plain, vectors={**plain.vectors, "preferences": preferences})
+
+
+@dataclass(frozen=True)
+class LatentExperts(SigmoidExperts):
+    """The experts work in a narrower space. The router still reads the stream."""
+
+    latent: int = 0
+    narrowing: str = ""  # The matrices that lead into that space,
+    widening: str = ""  # and back.
+
+    def needs(self) -> Needs:
+        return self.each.needs()._replace(inner=math.gcd(self.each.inner, self.latent))
+
+    def tensors(self, layer: Reader) -> Tensors:
+        plain = super().tensors(layer)
+        inputs = *plain.inputs, layer.matrix(self.narrowing, self.latent, layer.width)
+        output = layer.matrix(self.widening, layer.width, self.latent)
+        return replace(plain, inputs=inputs, output=output)
 
 
 @dataclass(frozen=True)

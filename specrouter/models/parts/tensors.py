@@ -27,13 +27,16 @@ class Tensors:
 class Reader:
     """Takes names after a prefix. Raises ValueError if a tensor does not have its size."""
 
-    def __init__(self, source: "Source", prefix: str = "") -> None:
-        self.width = source.architecture.width
+    def __init__(self, source: "Source", prefix: str = "", width: int = 0) -> None:
+        self.width = width or source.architecture.width  # Of what a part reads and gives.
         self._source = source
         self._prefix = prefix
 
     def within(self, module: str) -> "Reader":
-        return Reader(self._source, f"{self._prefix}{module}.")
+        return Reader(self._source, f"{self._prefix}{module}.", self.width)
+
+    def of_width(self, width: int) -> "Reader":
+        return Reader(self._source, self._prefix, width)
 
     def has(self, module: str) -> bool:
         return f"{self._prefix}{module}.weight" in self._source.tensors

@@ -81,7 +81,8 @@ class Splitter:
                 self.places[piece] = place._replace(outputs=rows)
 
     def _split_experts(self, module: str, part: Experts, shape: Architecture) -> None:
-        inner, width, by_turns = part.each.inner, shape.width, shape.family == INTERLEAVING
+        inner, width = part.each.inner, part.latent or shape.width
+        by_turns = shape.family == INTERLEAVING
         first = self.tensors.get(f"{module}.gate_up_proj")
         turned = by_turns or bool(first and first.shape[1:] != [2 * inner, width])
         sizes = {"gate_up": [inner, width], "up": [inner, width], "down": [width, inner]}

@@ -178,7 +178,8 @@ void bind_parts(nb::module_& m) {
       .value("softmax", Scoring::softmax)
       .value("sigmoid", Scoring::sigmoid);
   nb::class_<Experts>(m, "Experts")
-      .def(nb::init<Shared, Gains, std::vector<Mlp>, Numbers, Numbers, Scoring, int, bool>());
+      .def(nb::init<Shared, Gains, std::vector<Mlp>, Numbers, Numbers, Scoring, int, bool,
+                    std::vector<Shared>>());
   nb::class_<LayerInput>(m, "LayerInput").def(nb::init<Shared, Shared, Activation, int>());
 }
 

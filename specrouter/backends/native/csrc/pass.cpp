@@ -76,9 +76,9 @@ bool Pass::fits(const Shared& matrix, size_t outputs, size_t inputs) const {
          size_t(matrix->inputs()) == inputs;
 }
 
-bool Pass::fits(const Stack& stack, size_t outputs) const {
+bool Pass::fits(const Stack& stack, size_t outputs, size_t inputs) const {
   for (const Shared& matrix : stack) {
-    if (!matrix || !fits(matrix, matrix->outputs(), width)) return false;
+    if (!matrix || !fits(matrix, matrix->outputs(), inputs)) return false;
     outputs -= matrix->outputs();
   }
   return outputs == 0;

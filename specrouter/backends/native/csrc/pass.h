@@ -79,7 +79,7 @@ struct Pass {
   void begin(const std::vector<Span>& spans, bool windowed, bool recurrent);
 
   bool fits(const Shared& matrix, size_t outputs, size_t inputs) const;
-  bool fits(const Stack& stack, size_t outputs) const;
+  bool fits(const Stack& stack, size_t outputs, size_t inputs) const;
   static bool fits(const Gains& gains, size_t size) {
     return gains.empty() || gains.size() == size;
   }

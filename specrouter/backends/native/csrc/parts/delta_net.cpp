@@ -110,7 +110,7 @@ void DeltaNet::check(const Pass& pass) const {
           "heads must be a multiple of 16 wide, and value heads a multiple of key heads");
   Sizes s{*this};
   require(pass.fits(output, pass.width, s.values) &&
-              pass.fits(inputs, s.values + s.channels + 2 * size_t(heads)) &&
+              pass.fits(inputs, s.values + s.channels + 2 * size_t(heads), pass.width) &&
               convolution.size() == s.taps * s.channels && decays.size() == size_t(heads) &&
               decay_biases.size() == size_t(heads) && pass.fits(norm, dim),
           "a layer's weights do not have the shapes of the model");

@@ -24,6 +24,7 @@ struct Group {
 struct Mixing {
   const Experts& w;
   Pass& pass;
+  size_t width = w.experts[0].down->outputs();  // Of what an expert reads and gives.
   std::vector<Choice> choices = std::vector<Choice>(size_t(pass.count()) * w.chosen);
   std::vector<Group> groups{};
   std::vector<int> row_at{};  // By place.
@@ -100,8 +101,8 @@ struct Mixing {
   void project_inputs(size_t part, const float* inputs, float* out, size_t stride) {
     const Matrix& like = *w.experts[0].gate_up[part];
     std::byte* alone = pass.spare.reserve<std::byte>(like.encoded_bytes(pass.count()));
-    pass.for_each_row("encode", pass.width, [&](int row) {
-      like.encode_row(inputs + row * pass.width, 0, 1, alone + like.encoded_bytes(row), 0,
+    pass.for_each_row("encode", width, [&](int row) {
+      like.encode_row(inputs + row * width, 0, 1, alone + like.encoded_bytes(row), 0,
                       like.inputs());
     });
     project([&](const Mlp& expert) -> Matrix& { return *expert.gate_up[part]; }, out, stride, 1,
@@ -113,13 +114,25 @@ struct Mixing {
   void project_outputs(float* projected, size_t stride, float* out) {
     const Mlp& like = w.experts[0];
     int inner = like.down->inputs();
-    project([](const Mlp& expert) -> Matrix& { return *expert.down; }, out, pass.width,
+    project([](const Mlp& expert) -> Matrix& { return *expert.down; }, out, width,
             2 * kEncodingCost,
             [&](int place, int row, int rows, std::byte* to) {
               float* gate = projected + place * stride;
               pass.cpu.kernels.gate(like.activation, gate, gate + inner, inner, gate);
               like.down->encode_row(gate, row, rows, to, 0, inner);
             });
+  }
+
+  void mix(const float* results, float* outs, bool accumulate) const {
+    pass.for_each_row("mix", w.chosen * width / 2, [&](int row) {
+      float* out = outs + row * width;
+      if (!accumulate) std::fill_n(out, width, 0.0f);
+      for (int i = row * w.chosen; i < (row + 1) * w.chosen; ++i) {
+        const float* result = results + choices[i].place * width;
+        float share = choices[i].share;
+        for (size_t d = 0; d < width; ++d) out[d] += share * result[d];
+      }
+    });
   }
 };
 
@@ -130,11 +143,15 @@ void Experts::check(const Pass& pass) const {
               preferences.size() == experts.size() &&
               pass.fits(router, experts.size(), pass.width) && pass.fits(router_norm, pass.width),
           "a layer's router does not fit its experts");
+  size_t width = latent.empty() || !latent[0] ? pass.width : latent[0]->outputs();
+  require(latent.empty() || (latent.size() == 2 && pass.fits(latent[0], width, pass.width) &&
+                             pass.fits(latent[1], pass.width, width)),
+          "a layer's latent space does not fit the model");
   auto alike = [](const Shared& a, const Shared& b) {
     return a->format() == b->format() && a->outputs() == b->outputs() && a->inputs() == b->inputs();
   };
   for (const Mlp& expert : experts) {
-    expert.check(pass);
+    require(expert.fits(pass, width), "an expert's weights do not have the shapes of the model");
     require(std::ranges::equal(expert.gate_up, experts[0].gate_up, alike) &&
                 alike(expert.down, experts[0].down) && !expert.gated,
             "a layer's experts differ in their shapes or types");
@@ -146,24 +163,23 @@ void Experts::run(Pass& pass, Flow flow) const {
   const float* inputs = pass.normalised_stream(router_norm.empty() ? flow.norm : router_norm);
   mixing.route(inputs);
   if (!router_norm.empty()) inputs = pass.normalised_stream(flow.norm);
-  size_t places = mixing.choices.size(), width = pass.width;
+  size_t places = mixing.choices.size(), width = mixing.width;
   size_t stride = size_t(2) * experts[0].down->inputs() + kWidestPanel;
   float* projected = pass.projected.reserve<float>(places * stride);
   float* results = pass.mixed.reserve<float>(places * width);
+  if (!latent.empty()) {  // These are encoded before any result takes their place.
+    pass.project(*latent[0], inputs, pass.width, results, width, false);
+    inputs = results;
+  }
   for (size_t part = 0, column = 0; part < experts[0].gate_up.size(); ++part) {
     mixing.project_inputs(part, inputs, projected + column, stride);
     column += experts[0].gate_up[part]->outputs();
   }
   mixing.project_outputs(projected, stride, results);
-  pass.for_each_row("mix", chosen * width / 2, [&](int row) {
-    float* out = flow.out + row * width;
-    if (!flow.accumulate) std::fill_n(out, width, 0.0f);
-    for (int i = row * chosen; i < (row + 1) * chosen; ++i) {
-      const float* result = results + mixing.choices[i].place * width;
-      float share = mixing.choices[i].share;
-      for (size_t d = 0; d < width; ++d) out[d] += share * result[d];
-    }
-  });
+  if (latent.empty()) return mixing.mix(results, flow.out, flow.accumulate);
+  float* sums = pass.projected.reserve<float>(pass.count() * width);
+  mixing.mix(results, sums, false);
+  pass.project(*latent[1], sums, width, flow.out, pass.width, flow.accumulate);
 }
 
 }  // namespace specrouter

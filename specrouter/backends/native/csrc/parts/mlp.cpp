@@ -4,10 +4,13 @@
 
 namespace specrouter {
 
+bool Mlp::fits(const Pass& pass, size_t width) const {
+  return down && pass.fits(down, width, down->inputs()) &&
+         pass.fits(gate_up, hidden() + gated, width);
+}
+
 void Mlp::check(const Pass& pass) const {
-  require(
-      down && pass.fits(down, pass.width, down->inputs()) && pass.fits(gate_up, hidden() + gated),
-      "a layer's weights do not have the shapes of the model");
+  require(fits(pass, pass.width), "a layer's weights do not have the shapes of the model");
 }
 
 void Mlp::run(Pass& pass, Flow flow) const {

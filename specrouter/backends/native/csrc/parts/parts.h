@@ -82,6 +82,7 @@ struct Mlp {
   size_t hidden() const {
     return size_t(activation == Activation::squared ? 1 : 2) * down->inputs();
   }
+  bool fits(const Pass& pass, size_t width) const;
   void check(const Pass& pass) const;
   void run(Pass& pass, Flow flow) const;
 };
@@ -98,6 +99,8 @@ struct Experts {
   Scoring scoring;
   int chosen;
   bool normalised;  // Whether the chosen ones' shares add up to one.
+  // If the experts work in a latent space: the matrix that leads into it, and the one back.
+  std::vector<Shared> latent;
 
   void check(const Pass& pass) const;
   void run(Pass& pass, Flow flow) const;

@@ -148,9 +148,9 @@ void SelfAttention::check(const Pass& pass) const {
   require(made >= 0 && made <= 2 && window >= 0 && scale > 0 && (growth == 0 || period > 0),
           "a layer's attention has an impossible setting");
   size_t all = size_t(heads) * dim, kept = size_t(kv_heads) * dim;
-  require(
-      pass.fits(output, pass.attended, all) && pass.fits(inputs, (1 + gated) * all + made * kept),
-      "a layer's weights do not have the shapes of the model");
+  require(pass.fits(output, pass.attended, all) &&
+              pass.fits(inputs, (1 + gated) * all + made * kept, pass.width),
+          "a layer's weights do not have the shapes of the model");
   bool across = query_norm.size() == all && key_norm.size() == kept && made == 2 && !gated;
   require((across || (pass.fits(query_norm, dim) && pass.fits(key_norm, dim))) &&
               pass.fits(value_norm, dim) && pass.fits(sinks, heads),
