@@ -47,6 +47,15 @@ def test_llama_cpps_vectors_pass(name):
     assert_vectors_pass(name, built(published(name))[0])
 
 
+def test_granite_docling_splits_as_gpt_2_does():
+    assert_vectors_pass("gpt-2", built(published("gpt-2", pre="granite-docling"))[0])
+
+
+def test_minicpm_5_takes_out_numbers_first_and_adds_no_token():
+    tokenizer = built(published("llama-bpe", pre="minicpm5", add_bos_token=None))[0]
+    assert words_of(tokenizer, "a  1234") == ["a", "ĠĠ", "123", "4"]
+
+
 def test_llama_3_is_known_by_its_vocabulary_when_no_pre_tokenizer_is_named():
     tokenizer, ends = built(published("llama-bpe", pre=None))
     assert_vectors_pass("llama-bpe", tokenizer)
