@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import reduce
 from pathlib import Path
 
 import gguf
@@ -286,3 +287,56 @@ def test_ollamas_name_for_qwen_2_5_vl(converted, tmp_path):
         if key.startswith("qwen2."):
             metadata |= {key: None, key.replace("qwen2", "qwen25vl"): field.contents()}
     assert_same_logits(ggufs.rewrite(original, tmp_path / "m", metadata, NOT_TEXT), original)
+
+
+def as_ollama_writes(original, path, family, fields, names):
+    """`fields` are without the family's name, and `names` replace parts of tensors' names."""
+    stored = {key: f.contents() for key, f in gguf.GGUFReader(original).fields.items()}
+    old = stored["general.architecture"]
+    own = {key.partition(".")[2]: v for key, v in stored.items() if key.startswith(f"{old}.")}
+    metadata = {f"{old}.{key}": None for key in own}
+    metadata |= {f"{family}.{key}": value for key, value in (own | fields).items()}
+    metadata |= {"general.architecture": family, "tokenizer.ggml.pre": "default"}
+    tensors = dict.fromkeys(originals := ggufs.tensors_of(original))
+    for name, data in originals.items():
+        tensors[reduce(lambda text, pair: text.replace(*pair), names.items(), name)] = data
+    return ggufs.rewrite(original, path, metadata | {"tokenizer.chat_template": None}, tensors)
+
+
+GPT_OSS_NAMES = {
+    "attn_output": "attn_out",
+    "attn_sinks.weight": "attn_sinks",
+    "post_attention_norm": "ffn_norm",
+}
+LATENT_NAMES = {"latent_down": "latent_in", "latent_up": "latent_out"}
+NO_YARN = ("type", "yarn_beta_fast", "yarn_beta_slow")
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "fields", "names"),
+    [
+        (
+            "gpt_oss",
+            "gptoss",
+            dict.fromkeys(["expert_feed_forward_length", *(f"rope.scaling.{k}" for k in NO_YARN)]),
+            GPT_OSS_NAMES,
+        ),
+        ("lfm2", "lfm2", {"feed_forward_length": 12288}, {"token_embd_norm": "output_norm"}),
+        ("olmo3", "olmo3", {}, {}),
+        ("nemotron_h_moe", "nemotron_h_omni", {"rope.scaling.finetuned": None}, {}),
+        ("nemotron_h_latent_moe", "nemotron_h_moe", {"moe_latent_size": None}, LATENT_NAMES),
+    ],
+)
+def test_ollamas_names_for_the_newer_families(converted, tmp_path, name, family, fields, names):
+    original = converted / name / "apart.gguf"
+    assert_same_logits(as_ollama_writes(original, tmp_path / "m", family, fields, names), original)
+
+
+def test_ollamas_gpt_oss_can_chat_but_not_in_its_first_form(converted, tmp_path):
+    original = converted / "gpt_oss" / "apart.gguf"
+    path = as_ollama_writes(original, tmp_path / "new", "gptoss", {}, GPT_OSS_NAMES)
+    prompt = tiny.pool_of(path).tokenizer.render_chat([{"role": "user", "content": "Hi"}])
+    assert prompt.endswith("<|start|>user<|message|>Hi<|end|><|start|>assistant")
+    joined = ggufs.rewrite(path, tmp_path / "old", (), {"blk.0.ffn_gate_up_exps.weight": SPARE})
+    with pytest.raises(SetupError, match="pull it again"):
+        tiny.pool_of(joined)

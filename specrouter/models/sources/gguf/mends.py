@@ -17,7 +17,12 @@ _WORDS, _PRE, _TEMPLATE = "tokenizer.ggml.tokens", "tokenizer.ggml.pre", "tokeni
 _BASE, _EPSILON = "rope.freq_base", "attention.layer_norm_rms_epsilon"
 
 # What Ollama calls a family, a key or the end of a tensor's name, and what llama.cpp calls it.
-FAMILY_NAMES = {"qwen25vl": "qwen2vl"}
+FAMILY_NAMES = {
+    "gptoss": "gpt-oss",
+    "nemotron_h_omni": "nemotron_h_moe",
+    "olmo3": "olmo2",
+    "qwen25vl": "qwen2vl",
+}
 _KEY_NAMES = {
     "rope.global.freq_base": _BASE,
     "rope.local.freq_base": "rope.freq_base_swa",
@@ -45,6 +50,10 @@ class _File:
 
     def default(self, values: dict[str, Any]) -> None:
         self.fields |= values | self.fields  # In place, since a mend may be holding it.
+
+    def rename(self, old: str, new: str) -> None:
+        """In every tensor's name. `old` is a regular expression."""
+        self.entries = {re.sub(old, new, name): entry for name, entry in self.entries.items()}
 
 
 _Mend = Callable[[_File], None]
@@ -172,18 +181,36 @@ def _qwen3_5(file: _File) -> None:
 
 def _granite_hybrid(file: _File) -> None:
     """Without experts, the converter gives the shared MLP the names of a plain one."""
-    for name in list(file.entries):
-        file.entries[re.sub(r"(ffn_(gate|up|down))\.", r"\1_shexp.", name)] = file.entries.pop(name)
+    file.rename(r"(ffn_(gate|up|down))\.", r"\1_shexp.")
 
 
 def _gpt_oss(file: _File) -> None:
-    """Files do not say that its YaRN has no rounding."""
-    file.default({_PRE: "gpt-4o", "rope.scaling.yarn_truncate": False})
+    """No file says that its YaRN has no rounding, and Ollama's do not say that it has YaRN."""
+    if "blk.0.ffn_gate_up_exps.weight" in file.entries and "blk.0.attn_sinks" in file.entries:
+        raise ValueError("it is in Ollama's first form, whose experts differ; pull it again")
+    file.default({_PRE: "gpt-4o", _TEMPLATE: plain_templates.HARMONY})
+    file.default({"rope.scaling.type": "yarn", "rope.scaling.yarn_truncate": False})
+    file.rename(r"attn_out\.", "attn_output.")
+    file.rename(r"attn_sinks$", "attn_sinks.weight")
+    file.rename(r"ffn_norm\.", "post_attention_norm.")
+
+
+def _lfm2(file: _File) -> None:
+    """Ollama's have the usual name for the last norm, and may overstate the MLP's width."""
+    file.default({_PRE: "lfm2"})
+    file.rename(r"^output_norm\.", "token_embd_norm.")
+    if gate := file.entries.get("blk.0.ffn_gate.weight"):
+        file.fields["feed_forward_length"] = gate.shape[0]
 
 
 def _nemotron_h(file: _File) -> None:
     """The converter may take a dense model for one with experts, and then lists no MLP's width."""
     file.default({_EPSILON: file.fields.get("attention.layer_norm_epsilon", 1e-5)})
+    file.default({_PRE: "pixtral", "rope.scaling.finetuned": False})  # That is, it has no RoPE.
+    file.rename(r"ffn_latent_in\.", "ffn_latent_down.")
+    file.rename(r"ffn_latent_out\.", "ffn_latent_up.")
+    for name in (name for name in file.entries if name.endswith("ffn_latent_down.weight")):
+        file.default({"moe_latent_size": file.entries[name].shape[0]})
     layers = min(file.fields["block_count"], len(file.entries))
     ups = [file.entries.get(f"blk.{i}.ffn_up.weight") for i in range(layers)]
     if any(ups):
@@ -206,12 +233,15 @@ _MENDS: dict[str, tuple[_Mend, ...]] = {
     "gemma3": (_gemma3_from_ollama, _GEMMA),
     "gemma4": (_gemma4, _drop_unused_kv, _GEMMA),
     "gemma4-assistant": (_gemma4, _GEMMA),
-    "gpt-oss": (_gpt_oss,),
+    "gpt-oss": (_gpt_oss, _expert_widths),
     "granitehybrid": (_granite_hybrid,),
+    "lfm2": (_lfm2,),
+    "lfm2moe": (_lfm2,),
     "llama": (_llama, _phi3),
     "mistral3": (_mistral3,),
     "nemotron_h": (_nemotron_h,),
     "nemotron_h_moe": (_nemotron_h,),
+    "olmo2": (_defaults({_PRE: "dbrx"}),),
     "phi3": (_phi3,),
     "qwen2": (_QWEN,),
     "qwen2vl": (_QWEN,),

@@ -1,8 +1,11 @@
 """Chat templates for Ollama's files that hold none, since Ollama writes their prompts itself.
 
-They have no thinking and no tools of their own, so calls take the generic format.
+Only gpt-oss's has thinking and tools of its own. With the others, calls take the generic format.
 """
 
+from pathlib import Path
+
+HARMONY = Path(__file__).with_name("harmony.jinja").read_text(encoding="utf-8")
 GEMMA3 = (
     "{{ bos_token }}{% set has_system = messages[0].role == 'system' %}"
     "{% for turn in (messages[1:] if has_system else messages) %}"
