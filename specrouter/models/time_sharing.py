@@ -19,6 +19,10 @@ class TimeSharing:
         self._previous = 0, 0.0, 0.0  # Its thread, its end, and the length of its last round.
 
     @property
+    def is_free(self) -> bool:
+        return not self._line
+
+    @property
     def is_contended(self) -> bool:
         """For the thread that has its turn: whether another waits, or has just had one."""
         thread, ended, _ = self._previous

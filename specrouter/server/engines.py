@@ -34,7 +34,9 @@ class OneEngine:
     count = 1
 
     def __init__(self, router: SpecRouter, settings: Settings, save: Save) -> None:
-        _ = router.pool.tokenizer.for_grammars  # Built on first use, it would stop every stream.
+        # Building this holds the GIL. Beside another pool's streams, it waits until it is needed.
+        if router.pool.time_sharing.is_free:
+            _ = router.pool.tokenizer.for_grammars
         self.router = router
         self.context = router.pool.context
         placements = (model.placement for model in router.pool.models.values())

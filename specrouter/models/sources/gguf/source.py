@@ -4,6 +4,7 @@ import copy
 from collections.abc import Container
 from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import gguf
@@ -56,12 +57,13 @@ class Gguf(Source):
 
     @cached_property
     def tokenizer(self) -> Any:
-        from tokenizers import Tokenizer
         from transformers.tokenization_utils_tokenizers import TokenizersBackend
 
         words = self._known["tokenizer"]
-        inner = Tokenizer.from_str(words.pop("json"))
-        return TokenizersBackend(tokenizer_object=inner, **words["arguments"])
+        # Given an object, transformers would copy it by parsing it again, with the GIL held.
+        with TemporaryDirectory() as folder:
+            (file := Path(folder, "tokenizer.json")).write_text(words.pop("json"), encoding="utf-8")
+            return TokenizersBackend(tokenizer_file=str(file), **words["arguments"])
 
     @property
     def end_tokens(self) -> frozenset[int]:
