@@ -5,6 +5,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from specrouter.cli.flags import is_typed
 from specrouter.cli.other_servers import in_our_words
 
 # An option that is in no group is among the common ones.
@@ -19,6 +20,8 @@ _GROUPS = {
     "Kernels and routing": "--backend --instruction-set --length-policy --profile",
     "Logs": "--log-format --log-steps",
 }
+# Once one of these is typed, the variables of the others do not count.
+_NAMING_THE_MODEL = {"model", "pool", "target"}
 _NAMES_WIDTH = 26
 # typer's notation, such as <list[str]> and 0<=x<=65535. A value out of range gets its own error.
 _TYPE = re.compile(r"<(?:list\[)?(\w+)(?:\]| range)?>")
@@ -29,7 +32,10 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options: Any = [param for param in self.params if param.param_type_name == "option"]
         takes_value = {name: not option.is_flag for option in options for name in option.opts}
-        return super().parse_args(ctx, in_our_words(args, takes_value))
+        rest = super().parse_args(ctx, in_our_words(args, takes_value))
+        if typed := {name for name in _NAMING_THE_MODEL if is_typed(ctx, name)}:
+            ctx.params |= dict.fromkeys(ctx.params.keys() & _NAMING_THE_MODEL - typed)
+        return rest
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Common options": []}

@@ -28,11 +28,25 @@ def params_of(command, line):
         ),
         ("serve", "--model=o/r --max-num-seqs 2", "--target o/r --max-running 2"),
         ("serve", "a.gguf -c 0 -t -1", "a.gguf"),
+        ("generate", "Hi -c 99", "Hi --max-model-len 99"),
         ("chat", "-m a.gguf --temp 0.5 -n 7", "--target a.gguf --temperature 0.5 --max-tokens 7"),
     ],
 )
 def test_a_flag_that_means_the_same_is_taken(command, theirs, ours):
     assert params_of(command, theirs) == params_of(command, ours)
+
+
+@pytest.mark.parametrize("command", ["serve", "chat", "profile", "bench"])
+def test_a_typed_model_comes_before_either_variable(command, monkeypatch):
+    expected = [params_of(command, typed) for typed in ("a.gguf", "-m a.gguf")]
+    monkeypatch.setenv("SPECROUTER_POOL", "smollm2")
+    monkeypatch.setenv("SPECROUTER_TARGET", "b.gguf")
+    for typed, alone in zip(("a.gguf", "-m a.gguf"), expected, strict=True):
+        assert given(params_of(command, typed)) == given(alone)
+
+
+def given(params):
+    return {name: value for name, value in params.items() if value}
 
 
 def test_a_value_or_a_prompt_that_looks_like_a_flag_stays_as_it_is():
