@@ -44,9 +44,7 @@ def batch(
     max_running: Annotated[
         int, option("--max-running", "The most requests that run at once.", min=1)
     ] = Options.max_running,
-    max_model_len: Annotated[
-        int | None, option("--max-model-len", "The most tokens in a prompt and its answer.")
-    ] = None,
+    max_model_len: flags.MaxModelLen = None,
     kv_memory: flags.KvMemory = None,
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",

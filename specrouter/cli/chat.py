@@ -38,6 +38,8 @@ def chat(
     seed: flags.Seed = None,
     quiet: flags.Quiet = False,
     colour: flags.Colour = False,
+    max_model_len: flags.MaxModelLen = None,
+    kv_memory: flags.KvMemory = None,
     threads: flags.Threads = None,
     backend: flags.Backend = "auto",
     instruction_set: flags.InstructionSet = None,

@@ -46,6 +46,9 @@ HubKernels = Annotated[
         "Whether transformers may download kernels from the hub and run them.",
     ),
 ]
+MaxModelLen = Annotated[
+    int | None, option("--max-model-len", "The most tokens in a prompt and its answer.")
+]
 KvMemory = Annotated[str | None, option("--kv-memory", "Memory for all KV caches, such as 4GiB.")]
 KvDtype = Annotated[
     str,

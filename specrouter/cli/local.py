@@ -13,7 +13,8 @@ class Local:
         self.name = router.pool.spec.name
         self.can_chat = router.pool.tokenizer.can_chat
         self._router = router
-        self._settings = settings
+        self._settings = dict(settings)
+        self._settings["ceiling"] = self._settings.pop("max_tokens")  # It need not fit the context.
 
     def stream(self, prompt: str | Messages) -> Generator[Piece, None, None]:
         with closing(self._router.stream(prompt, **self._settings)) as outputs:

@@ -7,14 +7,18 @@ from contextlib import contextmanager
 import typer
 
 from specrouter.cli.answers import Answerer
-from specrouter.cli.flags import is_typed
+from specrouter.cli.flags import is_typed, parse_size
 from specrouter.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 _OF_THE_POOL = (
     "pool",
     "target",
     "draft",
     "quantization",
+    "max_model_len",
+    "kv_memory",
     "threads",
     "backend",
     "instruction_set",
@@ -36,9 +40,11 @@ def answerer_for(command: typer.Context) -> Iterator[Answerer]:
         if "pool" in typed:
             raise SetupError("give either a model or --pool, not both")
         given, typed = given | {"pool": given["model"]}, ["the model", *typed]
-    if typed and is_typed(command, "url"):
+    if typed and given["url"]:
         flag = "--" * (typed[0] in _OF_THE_POOL) + typed[0].replace("_", "-")
-        raise SetupError(f"with --url, the server has its own pool; leave out {flag} or --url")
+        if is_typed(command, "url"):
+            raise SetupError(f"with --url, the server has its own pool; leave out {flag} or --url")
+        log.info("SPECROUTER_URL is not used, because you gave %s", flag)
     if given["url"] and not typed:
         from specrouter.cli.remote import Remote
 
@@ -48,5 +54,6 @@ def answerer_for(command: typer.Context) -> Iterator[Answerer]:
         from specrouter.library import SpecRouter
 
         options = {name: given[name] for name in _OF_THE_POOL}
+        options["kv_memory"] = options["kv_memory"] and parse_size(options["kv_memory"])
         with SpecRouter(drafts=options.pop("draft") or (), **options) as router:
             yield Local(router, settings)

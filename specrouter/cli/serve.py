@@ -72,9 +72,7 @@ def serve(
         list[str] | None,
         option("--served-model-name", "Another name, or a pattern such as 'claude-*'. Repeatable."),
     ] = None,
-    max_model_len: Annotated[
-        int | None, option("--max-model-len", "The most tokens in a prompt and its answer.")
-    ] = None,
+    max_model_len: flags.MaxModelLen = None,
     kv_memory: flags.KvMemory = None,
     kv_dtype: flags.KvDtype = "auto",
     max_running: Annotated[

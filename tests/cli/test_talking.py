@@ -108,6 +108,16 @@ def test_the_oldest_turns_go_when_the_context_is_full(run, where, answer):
     assert "the context holds 512" in code
 
 
+def test_max_tokens_may_be_more_than_the_context_has_left(run, where):
+    code, printed = run("generate", "a" * 400, *where, "--max-tokens", 10_000)
+    assert not code and " tokens" in printed.out
+
+
+def test_the_context_and_its_memory_can_be_set(run, folder):
+    given = "chat", folder / "big", "--max-model-len", 64, "--kv-memory", "8MiB"
+    assert "the context holds 64" in run(*given, stdin=b"a" * 100)[0]
+
+
 def test_a_model_with_no_template_continues_text_and_cannot_chat(run, tmp_path):
     words = tiny.tokenizer()
     words.chat_template = None
