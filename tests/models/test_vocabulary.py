@@ -11,7 +11,7 @@ from tests import llama_cpp
 # The number of vectors for each vocabulary whose pre-tokenizer is supported.
 VECTORS = {
     **dict.fromkeys(("command-r", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3"), 46),
-    **{"qwen2": 46, "qwen35": 50, "refact": 46, "starcoder": 46},
+    **{"deepseek-coder": 46, "qwen2": 46, "qwen35": 50, "refact": 46, "starcoder": 46},
 }
 
 

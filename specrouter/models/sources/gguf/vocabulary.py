@@ -24,6 +24,18 @@ _SPOKEN = re.compile(r"</?(?:think|tool_\w+)>")  # They are part of an answer's 
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # Where other markers strip what follows them.
 _DIGITS_APART = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
+_AS_GPT_2 = ("gpt-2", "phi-2", "olmo", "granite-docling", "mellum", "trillion", "a.x-4.0")
+# Each pattern cuts the pieces that the one before it left. Any from transformers' table is last.
+_FIRST_SPLITS = {
+    "deepseek-coder": (
+        r"[\r\n]",
+        r"\s?\p{L}+",
+        r"\s?\p{P}+",
+        "[\u0800-\u9fa5\uac00-\ud7ff]+",
+        r"\p{N}",
+    ),
+    "minicpm5": (r"\p{N}{1,3}",),
+}
 _SPLIT_AS = {"pixtral": "tekken", "minicpm5": "llama3"}
 # These take a word that is in the vocabulary whole, and begin each text with a token.
 _WHOLE_WORDS = (
@@ -104,20 +116,19 @@ def _added_tokens(words: list[str], kinds: list[int], template: str) -> dict[str
 def _of_bytes(fields: dict[str, Any], ids: dict[str, int]) -> Tokenizer:
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
-    kind, steps = fields.get("pre", ""), list[Any]()
-    if kind == "minicpm5":  # It takes out the numbers first.
-        steps.append(pre_tokenizers.Split(Regex(r"\p{N}{1,3}"), "isolated"))
-    if pattern := GGUF_PRE_TOKENIZER_SPLITS.get(_SPLIT_AS.get(kind, kind)):
-        steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
-    elif kind in _DIGITS_APART:
+    kind = fields.get("pre", "")
+    usual = GGUF_PRE_TOKENIZER_SPLITS.get(_SPLIT_AS.get(kind, kind))
+    patterns = [*_FIRST_SPLITS.get(kind, ()), *filter(None, [usual])]
+    steps: list[Any] = [pre_tokenizers.Split(Regex(each), "isolated") for each in patterns]
+    if kind in _DIGITS_APART:
         steps.append(pre_tokenizers.Digits(individual_digits=True))
     elif not kind:
         raise ValueError("it does not name its pre-tokenizer; use a newer file, or its safetensors")
-    elif kind not in ("gpt-2", "phi-2", "olmo", "granite-docling"):
+    elif not patterns and kind not in _AS_GPT_2:
         raise ValueError(f"its pre-tokenizer {kind!r:.20} is unknown; give its safetensors")
     merges: Any = [tuple(merge.split(" ", 1)) for merge in fields.get("merges", ())]
     tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=kind in (*_WHOLE_WORDS, "minicpm5")))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not patterns))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if fields.get("normalizer.nfc"):
         tokenizer.normalizer = normalizers.NFC()
