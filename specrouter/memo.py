@@ -55,4 +55,5 @@ def _build() -> str:
     installed = distribution("specrouter")
     compiled = [Path(str(f.locate())) for f in installed.files or () if f.suffix == ".so"]
     libraries = [version(name) for name in ("gguf", "tokenizers", "transformers")]
-    return ascii((libraries, stamps([*compiled, *Path(__file__).parent.rglob("*.py")])))
+    sources = (f for kind in ("*.py", "*.jinja") for f in Path(__file__).parent.rglob(kind))
+    return ascii((libraries, stamps([*compiled, *sources])))

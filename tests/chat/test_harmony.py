@@ -3,6 +3,7 @@
 import pytest
 
 from specrouter.chat.conversation import Conversation
+from specrouter.errors import RequestError
 from specrouter.intake.tools import read_tools
 from specrouter.models.sources.gguf.plain_templates import HARMONY
 from tests.chat import published
@@ -57,8 +58,26 @@ def test_it_writes_the_published_prompt(messages, tools, settings):
     assert prompt(HARMONY, messages, tools, **settings) == expected
 
 
-def test_it_keeps_the_types_within_unions_and_lists_of_objects():
-    edit = {"type": "object", "properties": {"line": {"type": ["integer", "null"]}}}
-    fields = {"edits": {"anyOf": [{"type": "array", "items": edit}, {"type": "null"}]}}
-    text = prompt(HARMONY, CHAT[1:2], [tool("edit", fields)])[1]
-    assert "edits?: {\nline?: number | null,\n}[] | null,\n" in text
+LINE = {"type": "object", "properties": {"line": {"type": ["integer", "null"]}}}
+SHOWN = "{\nline?: number | null,\n}"
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"anyOf": [{"type": "array", "items": LINE}, {"type": "null"}]}, f"{SHOWN}[] | null"),
+        (LINE | {"anyOf": [{"required": ["line"]}], "required": True}, SHOWN),
+        ({"type": "array", "items": {"enum": ["a", "b"]}}, '("a" | "b")[]'),
+        ({"type": "array", "items": True}, "any[]"),
+        ({"type": "array", "items": [{"type": "string"}]}, "any[]"),
+        (True, "any"),
+    ],
+)
+def test_it_shows_nested_types(schema, shown):
+    assert f"\nx?: {shown},\n" in prompt(HARMONY, CHAT[1:2], [tool("edit", {"x": schema})])[1]
+
+
+@pytest.mark.parametrize("before", [CHAT[:2], CHAT[:5]])
+def test_a_result_with_no_call_is_refused(before):
+    with pytest.raises(RequestError, match="must follow its call"):
+        prompt(HARMONY, [*before, CHAT[3]], TOOLS)
