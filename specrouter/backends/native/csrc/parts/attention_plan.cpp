@@ -85,7 +85,8 @@ void AttentionPlan::make_tasks(int heads, int threads) {
     const QueryBatch& batch = batches[index];
     size_t chunks = batch.end_chunk - batch.first_chunk;
     size_t wanted = (batch.partials * threads * kTasksPerThread + work - 1) / work;
-    bool fits = common_partials + batch.partials * heads <= kMostCommonPartials;
+    // The first may be the only one, as for a draft at a long context, so it is always cut.
+    bool fits = !index || common_partials + batch.partials * heads <= kMostCommonPartials;
     int ranges = threads > 1 && fits ? int(std::min(wanted, chunks)) : 1;
     auto edge = [&](int range) { return batch.first_chunk + int(chunks * range / ranges); };
     for (int head = 0; head < heads; ++head) {
