@@ -188,9 +188,8 @@ def _free_memory(spec: PoolSpec, backend: str) -> dict[str, int]:
 def _with_what_fits(
     spec: PoolSpec, lay_out: Callable[[PoolSpec], tuple[Layout, KvPlan]], context: int
 ) -> tuple[Layout, KvPlan]:
-    """A drafter that nobody asked for may neither stop a start nor cost it a useful context.
-
-    The last of them is the first to go.
+    """A drafter that nobody asked for may not stop a start, cost it a useful context, or slow the
+    target by making its weights compact. The last of them is the first to go.
     """
     asked = replace(spec, drafters=tuple(each for each in spec.drafters if not each.automatic))
     if asked == spec:
@@ -198,7 +197,11 @@ def _with_what_fits(
     with suppress(SetupError):
         whole, kv = lay_out(spec)
         useful = kv.pages * PAGE_SIZE >= min(context, _USEFUL_CONTEXT)
-        if useful or kv.pages >= lay_out(asked)[1].pages:
+        if useful and not whole.placements[-1].compact:
+            return whole, kv
+        alone, own_kv = lay_out(asked)
+        is_as_fast = len(whole.placements[-1].compact) <= len(alone.placements[-1].compact)
+        if is_as_fast and (useful or kv.pages >= own_kv.pages):
             return whole, kv
     last = next(each for each in reversed(spec.drafters) if each.automatic)
     rest = replace(spec, drafters=tuple(each for each in spec.drafters if each is not last))

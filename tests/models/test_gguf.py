@@ -4,6 +4,7 @@ import logging
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -17,7 +18,7 @@ from specrouter.intake.checks import build_request
 from specrouter.intake.sampling import sampling_defaults
 from specrouter.memo import Memo
 from specrouter.models import machine
-from specrouter.models.pool_file import choose_pool, read_pool
+from specrouter.models.pool_file import ModelSpec, choose_pool, read_pool
 from specrouter.models.sources.gguf.source import Gguf
 from specrouter.models.sources.gguf.vocabulary import describe_tokenizer
 from tests import ggufs, tiny
@@ -198,6 +199,18 @@ def test_the_automatic_drafter_is_left_out_where_it_cannot_pay_or_fit(files, mon
     needed = (256 << 20) + target.held_bytes + 512 * target.kv_bytes
     monkeypatch.setattr(machine, "free_memory", lambda: needed + copy.held_bytes / 2)
     assert list(tiny.pool_of(files / "m-Q8_0.gguf", max_model_len=512).models) == ["m-Q8_0"]
+
+
+def test_an_automatic_drafter_never_makes_the_targets_weights_compact(tmp_path, monkeypatch):
+    path = ggufs.write(tmp_path / "m.gguf", tiny.model(**ggufs.WIDE), lambda _: "IQ1_S")
+    spec = choose_pool(str(path), None, ())
+    small = ModelSpec("small", str(tiny.save(tiny.model(), tmp_path / "small")), automatic=True)
+    spec = replace(spec, drafters=(small,))
+    drafter, target = (m.placement for m in open_pool(spec, max_model_len=256).models.values())
+    both = sum(p.held_bytes + 256 * p.kv_bytes for p in (drafter, target))
+    monkeypatch.setattr(machine, "free_memory", lambda: (256 << 20) + both - 20_000)
+    pool = open_pool(spec, max_model_len=256)
+    assert [*pool.models] == ["m"] and not pool.models["m"].placement.compact
 
 
 def test_a_type_that_must_be_widened_is_named_when_it_does_not_fit(tmp_path, monkeypatch):
