@@ -1,6 +1,7 @@
 """The checks, at load, that an executor computes what stock transformers does, and always alike."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Container, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +24,8 @@ LONG = (
 _TOLERANCES = {"float32": 0.02, "float16": 0.1, "bfloat16": 0.2, "int8": 0.3}
 _ROUNDING = 0.2  # How far a weight may move, relative to the largest. int4's step is an eighth.
 _UNDERFLOW = 1e-5  # Smaller weights may be lost, since scales are float16.
+_ROWS = 1024  # Of a matrix, widened at a time.
+_MOST_PARAMETERS = 2e9  # transformers takes about ten seconds for each billion, on one core.
 
 
 Forward = Callable[[Sequence[Span]], Array]
@@ -30,6 +33,13 @@ Forward = Callable[[Sequence[Span]], Array]
 
 def pages_needed(backend: str) -> int:
     return _FORK + 1 if backend == "triton" else -(-SHORT // PAGE_SIZE)
+
+
+def layers_to_compare(source: Source) -> int:
+    """All of a small model's. Of a large one's, the first few, with at least one of each kind."""
+    layers = source.architecture.layers
+    affordable = math.ceil(len(layers) * min(1, _MOST_PARAMETERS / source.parameters))
+    return max(affordable, *(layers.index(layer) + 1 for layer in layers))
 
 
 class BrokenWeights(SetupError):
@@ -66,10 +76,13 @@ def rounded_weights(rounding: Callable[[str, Array], Array], module: str, rows: 
     return rounded
 
 
-def is_finite(source: Source) -> bool:
+def is_finite(source: Source, known: Container[str] = ()) -> bool:
     """A failure is raised, so that it is never remembered. Quantising would hide it."""
-    for name in source.tensors:
-        if not np.isfinite(source.floats(name)).all():
+    for name in (name for name in source.tensors if name not in known):
+        parts, tensor = [slice(None)], source.tensor(name)
+        if len(tensor.shape) > 1:  # A large table may not fit in memory as float32.
+            parts = [slice(first, first + _ROWS) for first in range(0, tensor.shape[0], _ROWS)]
+        if not all(np.isfinite(source.floats(name, rows)).all() for rows in parts):
             raise BrokenWeights(f"its tensor {name} holds NaN or infinity; download it again")
     return True
 

@@ -176,15 +176,29 @@ class Loader:
 
     def _check(self, executor: Any, placement: Placement, count: int = load_checks.SHORT) -> bool:
         """A failure is raised, so that it is never remembered."""
-        from specrouter.backends.transformers.streaming import streaming_model
-
         spec, source = placement.spec, placement.source
         log.info("Checking %s against transformers, once", spec.name)
         self._start_torch()
+        layers = load_checks.layers_to_compare(source)
+        # Quantising would hide NaN in the later layers. The whole model has the last word.
+        if (spec.backend, spec.quantization) == ("native", "none") and layers < placement.layers:
+            load_checks.is_finite(source, executor.weights.known_finite())
+            if self._agrees(executor.derive("none", layers), placement, count, layers):
+                return True
+        if not self._agrees(executor, placement, count, placement.layers):
+            raise FailedCheck(placement, "its logits there differ from transformers'")
+        return True
+
+    def _agrees(self, executor: Any, placement: Placement, count: int, layers: int) -> bool:
+        from specrouter.backends.transformers.streaming import streaming_model
+
+        spec, source = placement.spec, placement.source
         quantised = spec.quantization != "none"
         rounding = partial(load_checks.rounded_weights, executor.weights.rounded)
         try:
             model = streaming_model(source, rounding) if quantised else streaming_model(source)
+            if layers < placement.layers:
+                del model.get_decoder().layers[layers:]
             stock = load_checks.stock_logits(model, source, count)
         except load_checks.BadRounding as error:
             raise FailedCheck(placement, str(error)) from error
@@ -195,9 +209,7 @@ class Loader:
         if quantised or placement.kv_dtype == "int8":
             stored = "int8"
         ours = load_checks.our_logits(executor.forward, source, count)
-        if not load_checks.agree(ours, stock, stored):
-            raise FailedCheck(placement, "its logits there differ from transformers'")
-        return True
+        return load_checks.agree(ours, stock, stored)
 
     def _start_torch(self) -> None:
         """It takes seconds to import, so only what needs it does."""

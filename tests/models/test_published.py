@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from specrouter import Options, SetupError, SpecRouter
+from specrouter.backends import load_checks
 from specrouter.backends.layout import Layout
 from specrouter.intake.checks import build_request
 from specrouter.models import machine
@@ -54,7 +55,8 @@ def change(path, **settings):
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
-def test_the_text_model_inside_a_wrapper_runs_on_both_back_ends(tmp_path, kind):
+def test_the_text_model_inside_a_wrapper_runs_on_both_back_ends(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(load_checks, "_MOST_PARAMETERS", 1)  # As large as most of them are.
     family, vision, changes = copy.deepcopy(WRAPPERS[kind])
     text = tiny.family(family).config.to_dict() | changes
     if "vl" in kind:

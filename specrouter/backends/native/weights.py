@@ -69,6 +69,17 @@ class Weights:
         whole = _core.Matrix(self.cpu, [stored], "F32", [])
         return whole.quantise(_core.Format[self.quantization]).rows(list(range(len(rows))))
 
+    def known_finite(self) -> set[str]:
+        """The tensors that a product shows to hold no NaN. A whole pass would hide any, when it
+        rounds a row to integers."""
+        stacks = self.stacks | {(module,): [matrix] for module, matrix in self._whole.items()}
+        names = set[str]()
+        for modules, stack in stacks.items():
+            ones = [1.0] * self.source.tensor(f"{modules[0]}.weight").shape[-1]
+            if all(np.isfinite(matrix.product(ones)).all() for matrix in stack):
+                names.update(f"{module}.weight" for module in modules)
+        return names
+
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self.source.tensors
 

@@ -282,7 +282,7 @@ NB_MODULE(_core, m) {
       .def("quantise", quantise, "format"_a, "arena"_a = nb::none(), Unlocked())
       .def("row", row, nb::call_guard<DefaultFloatMode>())
       .def("rows", rows, nb::call_guard<DefaultFloatMode>())
-      .def("product", &Matrix::product)
+      .def("product", &Matrix::product, Unlocked())
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("stream", &Matrix::stream, Unlocked());
   bind_parts(m);
