@@ -7,10 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
-import psutil
 import typer
 
-from benchmarks.peer_servers import peer_server
+from benchmarks.peer_servers import peer_server, settle
 from benchmarks.workload import by_kind
 from specrouter.bench.peers import UrlArm
 from specrouter.bench.results import Journal
@@ -36,19 +35,13 @@ def main(
     samples, traffic = by_kind(prompts, each, seed), Traffic(clients)
     tasks = [Task(i, s.category, s.messages, 0, max_tokens, 0) for i, s in enumerate(samples)]
     with ExitStack() as stack:
-        scratch, ours = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
         def serve(*pool: object) -> str:
             # With no prefix cache, no arm gains from another having gone first.
             arguments = *map(str, pool), "--no-prefix-cache", *shlex.split(options)
-            process, http = stack.enter_context(serve_process(*arguments))
-            ours.append(psutil.Process(process.pid))
+            _, http = stack.enter_context(serve_process(*arguments))
             return str(http.base_url)
-
-        def settle(_: int) -> None:
-            """An idle SpecRouter measures its drafters, which must not slow the next arm."""
-            while any(process.cpu_percent(0.3) > 20 for process in ours * 2):
-                pass
 
         (scratch / "alone.toml").write_text(f"target.model = {json.dumps(str(model.absolute()))}")
         alone, drafted = serve(scratch / "alone.toml"), serve(model, "--draft", draft)
@@ -63,7 +56,7 @@ def main(
         arms["Speculation off"] = UrlArm(alone, speculation="off")
         arms |= {"With no drafter": UrlArm(alone), "With the drafter": UrlArm(drafted)}
         journal = Journal(scratch / "results.jsonl", {})
-        run(arms, [traffic], tasks, journal, settle)
+        run(arms, [traffic], tasks, journal, lambda _: settle(arms.values()))
 
     def row(arm: str, against: str) -> Row:
         found = summarise(list(journal.turns.values()), [against, arm], [str(traffic)])[-1]

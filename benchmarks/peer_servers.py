@@ -1,13 +1,14 @@
-"""Starts llama-server, or a server like it, from its command line."""
+"""Starts llama-server, or a server like it, and keeps servers out of each other's turns."""
 
 import shlex
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
 
+from specrouter.bench.arms import Arm
 from tests.live import free_port
 
 
@@ -31,3 +32,15 @@ def peer_server(command: str) -> Iterator[str]:
             yield url
         finally:
             process.kill()
+
+
+def settle(arms: Iterable[Arm]) -> None:
+    """An idle SpecRouter measures its drafters, which must not slow the next arm."""
+    processes = {arm.process for arm in arms if arm.process}
+    time.sleep(0.6)  # It begins after half a second.
+    while True:
+        for process in processes:
+            process.cpu_percent()
+        time.sleep(0.3)
+        if all(process.cpu_percent() < 20 for process in processes):
+            return

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from benchmarks.peer_servers import settle
 from benchmarks.workload import by_kind
 from specrouter.bench.peers import UrlArm
 from specrouter.bench.results import Journal
@@ -43,7 +44,7 @@ def main(
             for name, url in urls.items()
         }
         journal = Journal(Path(scratch) / "results.jsonl", {})
-        run(arms, traffics, tasks, journal, lambda _: None)
+        run(arms, traffics, tasks, journal, lambda _: settle(arms.values()))
 
     turns, loads = list(journal.turns.values()), list(map(str, traffics))
     rows = summarise(turns, list(arms), loads)
