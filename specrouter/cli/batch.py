@@ -68,7 +68,7 @@ def batch(
             max_running=max_running,
             max_queue=queue_size(max_running),
             max_model_len=max_model_len,
-            kv_memory=flags.parse_size(kv_memory) if kv_memory else None,
+            kv_memory=flags.optional_size(kv_memory),
             threads=threads,
             backend=backend,
             instruction_set=instruction_set,

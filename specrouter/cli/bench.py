@@ -94,7 +94,7 @@ def bench(
         hub_kernels=hub_kernels,
         instruction_set=instruction_set,
         kv_dtype=kv_dtype,
-        kv_memory=flags.parse_size(kv_memory) if kv_memory else None,
+        kv_memory=flags.optional_size(kv_memory),
         state_dir=state_dir,
         prefix_cache=False,
         probe=False,

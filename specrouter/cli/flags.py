@@ -86,6 +86,10 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
 
 
+def optional_size(text: str | None) -> int | None:
+    return parse_size(text) if text else None
+
+
 def is_typed(command: typer.Context, name: str) -> bool:
     """What is typed comes before what a variable says."""
     source = command.get_parameter_source(name)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import typer
 
 from specrouter.cli.answers import Answerer
-from specrouter.cli.flags import is_typed, parse_size
+from specrouter.cli.flags import is_typed, optional_size
 from specrouter.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,6 @@ def answerer_for(command: typer.Context) -> Iterator[Answerer]:
         from specrouter.library import SpecRouter
 
         options = {name: given[name] for name in _OF_THE_POOL}
-        options["kv_memory"] = options["kv_memory"] and parse_size(options["kv_memory"])
+        options["kv_memory"] = optional_size(options["kv_memory"])
         with SpecRouter(drafts=options.pop("draft") or (), **options) as router:
             yield Local(router, settings)
