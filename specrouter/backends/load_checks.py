@@ -25,7 +25,7 @@ _TOLERANCES = {"float32": 0.02, "float16": 0.1, "bfloat16": 0.2, "int8": 0.3}
 _ROUNDING = 0.2  # How far a weight may move, relative to the largest. int4's step is an eighth.
 _UNDERFLOW = 1e-5  # Smaller weights may be lost, since scales are float16.
 _ROWS = 1024  # Of a matrix, widened at a time.
-_MOST_PARAMETERS = 2e9  # transformers takes about ten seconds for each billion, on one core.
+_MOST_PARAMETERS = 2e9  # transformers takes seconds for each billion, on one core.
 
 
 Forward = Callable[[Sequence[Span]], Array]

@@ -180,7 +180,8 @@ class Loader:
         log.info("Checking %s against transformers, once", spec.name)
         self._start_torch()
         layers = load_checks.layers_to_compare(source)
-        # Quantising would hide NaN in the later layers. The whole model has the last word.
+        # A model that is quantised as it loads is compared whole, since that hides NaN from
+        # `known_finite`. So is one whose first layers disagree.
         if (spec.backend, spec.quantization) == ("native", "none") and layers < placement.layers:
             load_checks.is_finite(source, executor.weights.known_finite())
             if self._agrees(executor.derive("none", layers), placement, count, layers):
